@@ -1,0 +1,1 @@
+"""What one turn is and how it stops. This layer imports no other."""

@@ -1,0 +1,56 @@
+"""Sorting exceptions into stops and crashes, and naming a crash without its content."""
+
+from __future__ import annotations
+
+import logging
+import os
+import traceback
+from collections.abc import Iterator
+
+LOGGER = logging.getLogger("trioturns")
+
+#: An exception that crossed from another process carries its place under this name.
+PLACE_ATTRIBUTE = "_trioturns_place"
+
+_PLUMBING = frozenset({"trioturns", "trio", "outcome", "contextlib"})
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """Yield the exceptions in ``error``, however deeply they are grouped."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error
+
+
+def without(error: BaseException, kinds: tuple[type[BaseException], ...]) -> BaseException | None:
+    """Return what is left of ``error`` once exceptions of these kinds are taken out."""
+    if isinstance(error, BaseExceptionGroup):
+        found, rest = error.split(kinds)
+        return error if found is None else rest
+    return None if isinstance(error, kinds) else error
+
+
+def place_of(error: BaseException) -> str | None:
+    """Name the innermost frame of ``error`` that belongs to the application."""
+    if (place := getattr(error, PLACE_ATTRIBUTE, None)) is not None:
+        return str(place)
+    frames = list(traceback.walk_tb(error.__traceback__))
+    theirs = [
+        (frame, line)
+        for frame, line in frames
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING
+    ]
+    if not frames:
+        return None
+    frame, line = (theirs or frames)[-1]
+    code = frame.f_code
+    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+
+
+def describe(error: BaseException) -> str:
+    """Return the class and place of ``error``. Its message is content, and stays out."""
+    first = next(leaves(error))
+    name, place = type(first).__qualname__, place_of(first)
+    return name if place is None else f"{name} at {place}"

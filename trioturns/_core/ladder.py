@@ -1,0 +1,73 @@
+"""The timed part of stopping: the grace, the cut, and the verdict ``abandoned``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from .loop import Timer
+
+if TYPE_CHECKING:
+    from .run import Run
+
+#: How long work has to end once it is cut, before it is reported as abandoned.
+LAST_CHANCE: Final = 0.25
+
+
+class Ladder:
+    """Follows a turn from its stop until its work is really over.
+
+    When the grace first ends, the turn is overdue: unprotected commands are killed, and
+    children are forced. The cut and the verdict wait while a protected step is under
+    way, and the grace starts again when the last one ends.
+    """
+
+    __slots__ = ("_cut", "_due", "_run", "_timer", "grace")
+
+    def __init__(self, run: Run, grace: float) -> None:
+        self._run = run
+        self.grace = grace
+        self._timer: Timer | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        self._cut = False
+        self._wake_after(self.grace)
+
+    def look_again(self) -> None:
+        """Give the turn a last chance to act on what has just happened to a child."""
+        if self._cut:
+            self._wake_after(LAST_CHANCE)
+
+    def force(self) -> None:
+        self.grace = 0.0
+        self._run.cancel()
+        if not self._cut:
+            self.dismiss()
+            self._due = self._run.loop.now()
+            self._tick()
+
+    def dismiss(self) -> None:
+        self._run.loop.cancel(self._timer)
+        self._timer = None
+
+    def _wake_after(self, delay: float) -> None:
+        # A timer that is already set stays: the first one marks the turn overdue on time.
+        loop = self._run.loop
+        self._due = loop.now() + delay
+        if self._timer is None:
+            self._timer = loop.call_at(self._due, self._tick)
+
+    def _tick(self) -> None:
+        run = self._run
+        self._timer = None
+        run.mark_overdue()
+        if run.steps_under_way:
+            return
+        if (early := self._due - run.loop.now()) > 0:
+            self._wake_after(early)
+        elif not self._cut:
+            self._cut = True
+            run.cancel()
+            self._wake_after(LAST_CHANCE)
+        elif not run.children_winding_down:
+            run.abandon()

@@ -1,0 +1,116 @@
+"""Putting a paid call in the journal: before it is sent, and once more when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator
+
+import attrs
+import trio
+
+from .calls import Accuracy, Call
+from .options import count, identifier
+from .region import Region, current_region
+
+
+class Meter:
+    """Collects what is known of one call. See `metered_call`."""
+
+    def __init__(self, region: Region, call: Call) -> None:
+        self._region = region
+        self._call = call
+        self._sent = True
+        self._settled = False
+
+    @property
+    def call(self) -> Call:
+        """The journal row as it stands. Its cost is up to date once the call is settled."""
+        return self._call
+
+    def report(
+        self,
+        *,
+        input_tokens: int,
+        output_tokens: int,
+        cached_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        reasoning_tokens: int = 0,
+        exact: bool = True,
+    ) -> None:
+        """Replace the figures. Pass ``exact=False`` if any of them is an estimate."""
+        if self._settled:
+            raise RuntimeError("this call is already settled")
+        self._call = attrs.evolve(
+            self._call,
+            input_tokens=count("input_tokens", input_tokens, least=0),
+            output_tokens=count("output_tokens", output_tokens, least=0),
+            cached_tokens=count("cached_tokens", cached_tokens, least=0),
+            cache_write_tokens=count("cache_write_tokens", cache_write_tokens, least=0),
+            reasoning_tokens=count("reasoning_tokens", reasoning_tokens, least=0),
+            accuracy=Accuracy.EXACT if exact else Accuracy.ESTIMATED,
+        )
+
+    def never_sent(self) -> None:
+        """Declare that no byte of the request left this process. Its row is removed."""
+        self.report(input_tokens=0, output_tokens=0)
+        self._sent = False
+
+    def settle(self) -> Call:
+        """Write the final row, from any thread. Only the first call does anything."""
+        if not self._settled:
+            self._settled = True
+            region = self._region
+            self._call = region.call(region.root.settle_call, self._call, self._sent)
+        return self._call
+
+
+async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: int) -> Meter:
+    """The first half of `metered_call`. The caller must call `Meter.settle`."""
+    region = current_region()
+    call = Call(
+        id=os.urandom(12).hex(),
+        turn_id=region.root.turn_id,
+        model=identifier("model", model),
+        input_tokens=count("max_input_tokens", max_input_tokens, least=0),
+        output_tokens=count("max_output_tokens", max_output_tokens, least=0),
+        accuracy=Accuracy.UNKNOWN,
+        started_at=time.time(),
+    )
+    region.check()
+    meter = Meter(region, await region.on_node(_open, call))
+    try:
+        region.check()
+    except BaseException:
+        meter.never_sent()
+        meter.settle()
+        raise
+    return meter
+
+
+async def _open(call: Call) -> Call:
+    await trio.lowlevel.checkpoint()
+    return await current_region().root.open_call(call)
+
+
+@contextlib.asynccontextmanager
+async def metered_call(
+    model: str, *, max_input_tokens: int, max_output_tokens: int
+) -> AsyncIterator[Meter]:
+    """Account for one paid request, which the block sends.
+
+    On entry a row with the two upper bounds is stored as ``unknown``, and counts against
+    the owner's budget. If that would pass the budget, the turn is stopped as
+    ``over_budget``. Call `Meter.report` as you learn more. However the block ends, the
+    row is settled with the last report, or stays ``unknown`` if there was none.
+
+    After a stop it raises `Stopped` and stores nothing. Outside a turn there is no journal.
+    """
+    meter = await open_meter(
+        model, max_input_tokens=max_input_tokens, max_output_tokens=max_output_tokens
+    )
+    try:
+        yield meter
+    finally:
+        meter.settle()

@@ -1,0 +1,43 @@
+"""Why a turn could not start. Messages hold no key, owner or lane: attributes do."""
+
+from __future__ import annotations
+
+
+class Refused(Exception):
+    """The turn was not started, and nothing was changed."""
+
+
+class Busy(Refused):
+    """`key` is held by the turn `turn_id`."""
+
+    def __init__(self, key: str, turn_id: str) -> None:
+        super().__init__(f"a key is held by turn {turn_id}")
+        self.key = key
+        self.turn_id = turn_id
+
+
+class LaneFull(Refused):
+    """`lane` has no room for another turn."""
+
+    def __init__(self, lane: str, message: str = "too many turns wait in the lane") -> None:
+        super().__init__(message)
+        self.lane = lane
+
+
+class OverBudget(Refused):
+    """The owner has reached `limit`, which is the name of a field of `Budget`."""
+
+    def __init__(self, limit: str) -> None:
+        super().__init__(f"the owner has reached the budget's {limit}")
+        self.limit = limit
+
+
+class NodeClosing(Refused):
+    """The node is closing, or closed."""
+
+    def __init__(self) -> None:
+        super().__init__("the node is closing and takes no new turns")
+
+
+class StoreUnavailable(Refused):
+    """The store did not answer, or could not be written."""

@@ -1,0 +1,49 @@
+"""Background tasks that outlive the code that uses them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+
+@contextlib.asynccontextmanager
+@enable_ki_protection
+async def open_services() -> AsyncIterator[trio.Nursery]:
+    """Open a nursery that no cancellation reaches until the block has ended.
+
+    The block's own exception comes out as it is, not in a group. If a service crashes,
+    the block is cancelled and the crash is raised.
+    """
+    failure = None
+    scope = trio.CancelScope(shield=True)
+    try:
+        async with trio.open_nursery() as outer:
+            try:
+                with trio.CancelScope(shield=True):
+                    services: trio.Nursery = await outer.start(_serve, scope)
+                yield services
+            except BaseException as error:
+                failure = error
+            finally:
+                scope.cancel()
+    except BaseExceptionGroup as group:
+        # Ctrl-C in the few steps of opening or closing arrives here too.
+        if group.split(KeyboardInterrupt)[1] is not None:
+            raise
+        failure = KeyboardInterrupt()
+    if failure is not None:
+        try:
+            raise failure
+        finally:
+            del failure
+
+
+@enable_ki_protection
+async def _serve(scope: trio.CancelScope, task_status: trio.TaskStatus[trio.Nursery]) -> None:
+    with scope:
+        async with trio.open_nursery() as services:
+            task_status.started(services)
+            await trio.sleep_forever()

@@ -1,0 +1,215 @@
+"""Protected steps: shared writes and cleanup, which a stop does not cut."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from threading import get_ident
+from typing import Final
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .crashes import describe, without
+from .lifecycle import Reason
+from .loop import Loop, Timer
+from .options import seconds
+from .region import Region, current_region
+from .signal import REGION, Stopped, StopSignal
+
+STEP_TIMEOUT: Final = 30.0
+
+
+class Step(Region):
+    """The books of one protected step. `open` and `close` run on the node's loop."""
+
+    __slots__ = (
+        "_closed",
+        "_holding",
+        "_link",
+        "_loop",
+        "_overdue",
+        "_timer",
+        "cleanup",
+        "timeout",
+    )
+
+    def __init__(self, parent: Region, timeout: float, *, cleanup: bool) -> None:
+        self.parent = parent
+        self.signal = parent.signal
+        self.timeout = timeout
+        self.cleanup = cleanup
+        self.task = self.thread = None
+        self._loop = parent.loop
+        self._overdue = StopSignal()
+        self._closed = self._holding = False
+        self._link: tuple[StopSignal, object] | None = None
+        self._timer: Timer | None = None
+
+    @property
+    def loop(self) -> Loop | None:
+        return self._loop
+
+    @property
+    def overdue(self) -> StopSignal:
+        return self._overdue
+
+    @property
+    def protected(self) -> bool:
+        return True
+
+    @property
+    def finalizing(self) -> bool:
+        return self.cleanup or self.parent.finalizing
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def check(self) -> None:
+        if self._overdue.stopped:
+            raise self.stop_error()
+
+    def stop_error(self) -> Stopped:
+        return Stopped(self.signal.reason or Reason.DEADLINE)
+
+    def cover_current_task(self) -> None:
+        if trio.lowlevel.in_trio_task():
+            self.thread, self.task = get_ident(), trio.lowlevel.current_task()
+            self.depth = len(self.task.child_nurseries)
+
+    def open(self) -> None:
+        parent = self.parent
+        if not self.cleanup:
+            parent.check()
+        self._holding = True
+        parent.hold(self)
+        if self.cleanup:
+            self._start_limit()
+        elif parent.protected:
+            self._link = parent.overdue, parent.overdue._listen(self._expire)
+        else:
+            self._link = parent.signal, parent.signal._listen(self._start_limit)
+
+    def mirror(self) -> None:
+        """Open a step whose limit another process keeps."""
+        self._holding = True
+        self.parent.hold(self)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._link is not None:
+            self._link[0]._forget(self._link[1])
+        if self._loop is not None:
+            self._loop.cancel(self._timer)
+        self._let_go()
+
+    def _start_limit(self) -> None:
+        if (loop := self._loop) is not None:
+            when = loop.now() + self.timeout
+            self._overdue._expire_at(when, loop.now)
+            self._timer = loop.call_at(when, self._expire)
+
+    def _expire(self) -> None:
+        self._overdue._fire(Reason.DEADLINE)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._holding:
+            self._holding = False
+            self.parent.release(self)
+
+
+@contextlib.contextmanager
+@enable_ki_protection
+def _protected(timeout: float, *, cleanup: bool) -> Iterator[Step]:
+    """Run a block as a step. If its limit cuts it short, raise `Stopped`."""
+    parent = current_region()
+    root = parent.root
+    step = Step(parent, timeout, cleanup=cleanup)
+    step.cover_current_task()
+    step.call(root.open_step, step)
+    REGION.set(step)
+    try:
+        with parent.shield(step) as cut:
+            yield step
+        if cut.cancelled_caught:
+            raise step.stop_error()
+    finally:
+        REGION.set(parent)
+        step.call(root.close_step, step)
+
+
+def must_finish(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextManager[object]:
+    """Protect a shared write: it happens whole, or not at all.
+
+    After a stop the block can't begin, and raises `Stopped`. Once it has begun, no outer
+    cancellation reaches it, and helpers go on working in it. If it is still going
+    ``timeout`` seconds after the stop, it is cancelled and raises `Stopped`. One that is
+    nested in another protected step shares that step's limit.
+
+    Leaving the block raises nothing. The stop lands at the next await or helper call.
+    """
+    return _protected(seconds("timeout", timeout), cleanup=False)
+
+
+def finalizer(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextManager[object]:
+    """Run inline cleanup, also after a stop, for at most ``timeout`` seconds.
+
+    If the time runs out, the block is cancelled and the code after it goes on. That, and
+    an exception from the block (which propagates), go in `Ending.finalizer_failures`.
+    """
+    return _finalizer(seconds("timeout", timeout))
+
+
+@contextlib.contextmanager
+@enable_ki_protection
+def _finalizer(timeout: float) -> Iterator[None]:
+    step, too_slow = None, f"TooSlowError after {timeout:g} s"
+    try:
+        with _protected(timeout, cleanup=True) as step:
+            yield
+    except BaseException as error:
+        if step is None:
+            raise
+        rest = without(error, (Stopped,)) if step.overdue.stopped else error
+        failure = too_slow if rest is None else describe(rest)
+        step.call(step.root.note_finalizer_failure, failure)
+        if rest is error:
+            raise
+        if rest is not None:
+            raise rest from None
+    else:
+        if step.overdue.stopped:  # It ignored its cancellation, and got to its end late.
+            step.call(step.root.note_finalizer_failure, too_slow)
+
+
+@contextlib.asynccontextmanager
+async def commit(timeout: float = STEP_TIMEOUT) -> AsyncIterator[int]:
+    """Write the turn's result: `must_finish`, after checking that its keys are still held.
+
+    The value is a fence, an int that rises with every commit in the store. A resource that
+    refuses a fence lower than the last it saw can't be written by a former key holder.
+    Outside a turn it is 0.
+
+    After a clean exit the turn counts as committed: if its body then returns without
+    being cut, it is ``completed`` even though a stop came meanwhile.
+    """
+    region = current_region()
+    if region.finalizing:
+        raise RuntimeError(
+            "commit() is for the turn's result and can't be used in a finalizer: "
+            "use must_finish() for a write that cleans up"
+        )
+    region.root.check_commit()
+    protection = must_finish(timeout)
+    region.check()
+    fence = await region.on_node(_fence)
+    with protection:
+        yield fence
+        region.call(region.root.note_commit)
+
+
+async def _fence() -> int:
+    await trio.lowlevel.checkpoint()
+    return await current_region().root.fence()
