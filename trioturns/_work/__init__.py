@@ -1,0 +1,1 @@
+"""Work off the trio loop: commands, threads, processes and asyncio."""

@@ -1,0 +1,136 @@
+"""One command under one keeper, from its start until its tree is provably gone."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import signal
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .keepers import Keeper, KeeperDied, KeeperPool
+from .pools import pool_of
+from .spec import Spec
+
+
+class Result(NamedTuple):
+    returncode: int
+    stdout: bytes
+    stderr: bytes
+    truncated: bool
+    #: Some process of the tree needed SIGKILL.
+    killed: bool
+
+
+class Job:
+    """Whoever starts a job must await `finish`, or `wait` to its end."""
+
+    def __init__(self, pool: KeeperPool, keeper: Keeper, spec: Spec) -> None:
+        self.pid: int | None = None
+        self.result: Result | None = None
+        self._pool = pool
+        self._keeper: Keeper | None = keeper
+        self._spec = spec
+        self._pipes: list[int] = []
+        self._error: Exception | None = None
+
+    @classmethod
+    @enable_ki_protection
+    async def start(
+        cls, spec: Spec, grace: float, *, stdin: bytes = b"", max_output: int = 0,
+        fds: Sequence[int] = (), before: Callable[[], None] | None = None,
+    ) -> Job:  # fmt: skip
+        """Hand a command to a keeper. If this raises, the command has not begun."""
+        pool = pool_of(KeeperPool)
+        keeper = await pool.take()
+        try:
+            if before is not None:
+                before()
+            request = marshal.dumps(
+                ("run", spec.argv, spec.env, spec.cwd, stdin, max_output, grace)
+            )
+        except BaseException:
+            pool.give_back(keeper)
+            raise
+        try:
+            if not keeper.wire.post(request, fds):
+                await keeper.wire.flush()
+        except BaseException as error:
+            keeper.retire()
+            if isinstance(error, ConnectionError):
+                raise KeeperDied("the command's keeper was killed before it began") from None
+            raise
+        return cls(pool, keeper, spec)
+
+    def end(self, grace: float) -> None:
+        """Have the tree terminated now, and killed after ``grace`` or a moment."""
+        if (keeper := self._keeper) is not None:
+            with contextlib.suppress(OSError):  # A dead keeper shows in `wait`.
+                keeper.wire.post(marshal.dumps(("end", grace)))
+                os.kill(keeper.process.pid, signal.SIGCONT)  # It is our unreaped child.
+
+    async def wait_started(self) -> int:
+        while self.pid is None:
+            await self._advance()
+        return self.pid
+
+    async def wait(self) -> Result:
+        while self.result is None:
+            await self._advance()
+        return self.result
+
+    @enable_ki_protection
+    async def finish(self, grace: float) -> None:
+        """End the tree and wait until it is gone. SIGKILL bounds this."""
+        self.end(grace)
+        interruption = None
+        with trio.CancelScope(shield=True):
+            while self._keeper is not None:
+                try:
+                    await self._advance()
+                except KeyboardInterrupt as error:
+                    interruption = error
+                    self.end(0)
+        if interruption is not None:
+            raise interruption
+
+    @enable_ki_protection
+    async def _advance(self) -> None:
+        if (keeper := self._keeper) is None:
+            assert self._error is not None
+            raise self._error
+        try:
+            kind, *fields = await keeper.receive()
+        except ConnectionError:
+            return await self._sweep(keeper)
+        if kind == "started":
+            self.pid, self._pipes = fields
+            return
+        self._keeper = None
+        if kind == "failed":
+            number, culprit = fields
+            name = self._spec.args[0] if culprit == "program" else self._spec.given_cwd or "."
+            self._error = OSError(number, os.strerror(number), name)
+        else:
+            self.result = Result(*fields[:5])
+        self._pool.give_back(keeper) if kind == "failed" or fields[5] else keeper.retire()
+
+    async def _sweep(self, keeper: Keeper) -> None:
+        from .strays import sweep
+
+        with trio.CancelScope(shield=True):  # The sweep has its own limit.
+            await trio.to_thread.run_sync(
+                sweep,
+                keeper.process.pid,
+                self.pid,
+                self._pipes,
+                keeper.portable,
+                limiter=trio.CapacityLimiter(1),
+            )
+        self._keeper = None
+        self._error = KeeperDied("the command's keeper was killed")
+        keeper.retire()

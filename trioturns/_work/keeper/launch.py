@@ -1,0 +1,100 @@
+"""Starting a command as `subprocess` would, and carrying its input and output."""
+
+import errno
+import os
+import select
+import signal
+
+_RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # What we may have as ignored.
+
+
+class LaunchError(Exception):
+    """Its arguments are an errno, and whether ``cwd`` or the program is at fault."""
+
+
+def spawn(argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, fds: list[int]) -> int:
+    """Start the command in a new group of our session, which has no terminal."""
+    try:
+        os.chdir(cwd)
+    except OSError as error:
+        raise LaunchError(error.errno, "cwd") from None
+    try:
+        return _spawn_from_path(argv, env, fds)
+    finally:
+        os.chdir("/")  # An idle keeper holds on to no directory.
+
+
+def _spawn_from_path(argv: list[bytes], env: dict[bytes, bytes], fds: list[int]) -> int:
+    candidates = [argv[0]]
+    if b"/" not in argv[0]:
+        folders = env.get(b"PATH", os.defpath.encode()).split(b":")
+        candidates = [folder + b"/" + argv[0] if folder else argv[0] for folder in folders]
+    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds)]
+    failure = errno.ENOENT
+    for path in candidates:
+        if len(candidates) == 1 or os.access(path, os.F_OK):
+            try:
+                return os.posix_spawn(
+                    path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_RESET
+                )
+            except OSError as error:
+                failure = (error.errno or failure) if failure == errno.ENOENT else failure
+    raise LaunchError(failure, "program")
+
+
+class Capture:
+    """Feeds a command its input and keeps the start of its output. It never blocks."""
+
+    def __init__(self, stdin: bytes, limit: int, poller: select.poll) -> None:
+        self._limit = limit
+        self._poller = poller
+        self._stdin = memoryview(stdin)
+        (their_in, self._in), (out, their_out), (err, their_err) = os.pipe(), os.pipe(), os.pipe()
+        self.their_ends = [their_in, their_out, their_err]
+        self.outputs = {out: bytearray(), err: bytearray()}
+        self.truncated = False
+        self._open = {self._in, out, err}
+        for fd in self._open:
+            os.set_blocking(fd, False)
+            poller.register(fd, select.POLLOUT if fd == self._in else select.POLLIN)
+        self.pump(self._in)
+
+    def pump(self, fd: int) -> bool:
+        """Move what is ready on ``fd``, and tell whether there may be more."""
+        if fd not in self._open:
+            return False
+        try:
+            more = self._feed() if fd == self._in else self._gather(fd)
+        except BlockingIOError:
+            return False
+        except BrokenPipeError:
+            more = False
+        if not more:
+            self._close(fd)
+        return more
+
+    def _feed(self) -> bool:
+        if self._stdin:
+            self._stdin = self._stdin[os.write(self._in, self._stdin) :]
+        return bool(self._stdin)
+
+    def _gather(self, fd: int) -> bool:
+        data, kept = os.read(fd, 1 << 16), self.outputs[fd]
+        room = self._limit - len(kept)
+        self.truncated |= len(data) > room
+        kept += data[:room]
+        return bool(data)
+
+    def finish(self) -> None:
+        """Take what the pipes hold. A process outside the tree may still have them open."""
+        for fd in self.outputs:
+            for _ in range(64):
+                if not self.pump(fd):
+                    break
+        for fd in list(self._open):
+            self._close(fd)
+
+    def _close(self, fd: int) -> None:
+        self._open.remove(fd)
+        self._poller.unregister(fd)
+        os.close(fd)

@@ -1,0 +1,128 @@
+"""The application's side of its keepers: starting them, and keeping a few warm."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import socket
+import subprocess
+import sys
+from typing import Any, Final
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .wire import Wire
+
+MAX_IDLE: Final = 8
+
+#: Whether keepers act as they do off Linux. Tests set this to exercise that path.
+PORTABLE = sys.platform != "linux"
+
+_BOOT: Final = "import sys; sys.path.append(sys.argv[1]); import keeper.serve as k; k.main()"
+_LOADER_VARIABLES: Final = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+
+
+class KeeperDied(subprocess.SubprocessError):
+    """The process that supervised a command was killed, so the outcome is not known.
+
+    What could still be found of the command's tree has been killed too.
+    """
+
+
+def _traits() -> tuple[object, ...]:
+    """A keeper started before the application dropped its privileges must not serve it."""
+    return os.getuid(), os.geteuid(), os.getegid(), PORTABLE
+
+
+class Keeper:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        here, mode = os.path.dirname(__file__), "portable" if PORTABLE else "subreaper"
+        try:
+            with theirs:
+                self.process = subprocess.Popen(  # noqa: S603
+                    [sys.executable, "-I", "-S", "-c", _BOOT, here, str(os.getpid()), mode],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={
+                        name: os.environ[name] for name in _LOADER_VARIABLES if name in os.environ
+                    },
+                    start_new_session=True,
+                )
+        except BaseException:
+            ours.close()
+            raise
+        self.wire = Wire(ours)
+        self.traits = _traits()
+        self.portable = PORTABLE
+
+    async def receive(self) -> tuple[Any, ...]:
+        message: tuple[Any, ...] = marshal.loads(await self.wire.receive())  # noqa: S302
+        return message
+
+    def retire(self) -> None:
+        """End a keeper that has no command."""
+        self.wire.close()
+        with contextlib.suppress(PermissionError):  # Then the closed socket ends it.
+            self.process.kill()
+        self.process.wait()
+
+
+class KeeperPool:
+    def __init__(self) -> None:
+        import resource
+
+        self._idle: list[Keeper] = []
+        # Cold starts queue, since a keeper often comes free sooner than a new one is ready.
+        self._starts = trio.CapacityLimiter(max(2, os.cpu_count() or 1))
+        self._waiting = 0
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        #: Commands that run to their end queue here, rather than run out of descriptors.
+        self.room = trio.CapacityLimiter(1024 if descriptors < 0 else min(1024, descriptors // 4))
+
+    @enable_ki_protection
+    async def take(self) -> Keeper:
+        if (keeper := self._take_idle()) is not None:
+            return keeper
+        self._waiting += 1
+        try:
+            async with self._starts:
+                return self._take_idle() or await self._start()
+        finally:
+            self._waiting -= 1
+            self._trim()
+
+    def _take_idle(self) -> Keeper | None:
+        while self._idle:
+            keeper = self._idle.pop()
+            if keeper.traits == _traits() and keeper.process.poll() is None:
+                return keeper
+            keeper.retire()
+        return None
+
+    async def _start(self) -> Keeper:
+        keeper = Keeper()
+        try:
+            await keeper.receive()
+        except BaseException as error:
+            keeper.retire()
+            if isinstance(error, ConnectionError):
+                raise KeeperDied(f"a keeper could not start under {sys.executable}") from None
+            raise
+        return keeper
+
+    def give_back(self, keeper: Keeper) -> None:
+        self._idle.append(keeper)
+        self._trim()
+
+    def _trim(self) -> None:
+        while len(self._idle) > MAX_IDLE + self._waiting:
+            self._idle.pop(0).retire()
+
+    async def clear(self) -> None:
+        while self._idle:
+            self._idle.pop().retire()

@@ -1,0 +1,70 @@
+"""Warm keepers, workers and the asyncio loop, which the turns of one trio run share.
+
+What is idle is cleared when the last node closes, and when the run ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Protocol, TypeVar
+
+import trio
+
+
+class Pool(Protocol):
+    async def clear(self) -> None:
+        """Get rid of everything idle. The pool stays usable."""
+
+
+P = TypeVar("P", bound=Pool)
+
+
+class _Pools:
+    def __init__(self) -> None:
+        self.by_type: dict[type[Pool], Pool] = {}
+        self.nodes = 0
+
+    async def clear(self) -> None:
+        with trio.CancelScope(shield=True):  # Idle things end within a moment.
+            for pool in reversed(list(self.by_type.values())):
+                await pool.clear()
+
+    async def clear_at_exit(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            await self.clear()
+
+
+_pools: trio.lowlevel.RunVar[_Pools] = trio.lowlevel.RunVar("trioturns pools")
+
+
+def _current() -> _Pools:
+    try:
+        return _pools.get()
+    except LookupError:
+        _pools.set(_Pools())
+        return _pools.get()
+
+
+def pool_of(kind: type[P]) -> P:
+    pools = _current()
+    if kind not in pools.by_type:
+        pool = kind()
+        if not pools.by_type:
+            trio.lowlevel.spawn_system_task(pools.clear_at_exit, name="trioturns pools")
+        pools.by_type[kind] = pool
+    return pools.by_type[kind]  # type: ignore[return-value]
+
+
+@contextlib.asynccontextmanager
+async def keeping_warm() -> AsyncIterator[None]:
+    pools = _current()
+    pools.nodes += 1
+    try:
+        yield
+    finally:
+        pools.nodes -= 1
+        if not pools.nodes:
+            await pools.clear()

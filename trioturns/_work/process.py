@@ -1,0 +1,302 @@
+"""Code that must be killable, in a worker process. This is the parent's side.
+
+The parent owns all of the turn's state. The worker asks for each change over one socket,
+so whatever it has asked for survives its death. `worker.py` is the other side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import marshal
+import os
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, TypeVar, TypeVarTuple, overload
+
+import outcome
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .._core.guest import Guest
+from .._core.loop import from_any_thread
+from .._core.options import check_callable
+from .._core.region import Region, current_region
+from .._core.signal import Stopped
+from .._core.steps import Step
+from . import pickling
+from .jobs import Job
+from .keeper import MOMENT
+from .keepers import KeeperPool
+from .pools import pool_of
+from .spec import make_spec, require_posix
+from .wire import Wire
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+MAX_IDLE_WORKERS: Final = 4
+#: The least time between a worker's being cancelled and its tree's SIGTERM.
+HEARING: Final = 0.05
+
+_BOOT: Final = (
+    "import sys; sys.path[:] = sys.argv[1:]; from trioturns._work.worker import main; main()"
+)
+#: The methods of the turn that a worker may call.
+_FORWARDED: Final = frozenset(
+    {"emit", "take_inbox", "back_off", "settle_call", "note_finalizer_failure", "note_escalation"}
+)
+
+
+class ProcessDied(Exception):
+    """The worker of `run_in_process` exited or was killed, with this `returncode`."""
+
+    def __init__(self, returncode: int) -> None:
+        super().__init__(returncode)
+        self.returncode = returncode
+
+    def __str__(self) -> str:
+        if self.returncode < 0:
+            return f"the worker process died of signal {-self.returncode}"
+        return f"the worker process exited with status {self.returncode}"
+
+
+class _Worker:
+    def __init__(self, job: Job, wire: Wire) -> None:
+        self.job = job
+        self.wire = wire
+        self.user = os.geteuid()
+
+    def usable(self) -> bool:
+        try:
+            self.wire.socket.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return self.user == os.geteuid()
+        except OSError:
+            pass
+        return False
+
+    async def dismiss(self, grace: float) -> None:
+        self.wire.close()
+        await self.job.finish(grace)
+
+
+class _Workers:
+    def __init__(self) -> None:
+        pool_of(KeeperPool)  # So that it is cleared after this pool, which gives it keepers.
+        self._idle: list[_Worker] = []
+
+    @enable_ki_protection
+    async def take(self, grace: float) -> _Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).usable():
+                return worker
+            await worker.dismiss(0)
+        package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        spec = make_spec(
+            [sys.executable, "-c", _BOOT, *map(str, sys.path), package_root], None, os.environ
+        )
+        ours, theirs = socket.socketpair()
+        try:
+            with theirs, open(os.devnull, "rb") as nothing:  # noqa: ASYNC230
+                fds = nothing.fileno(), 1, 2, theirs.fileno()
+                return _Worker(await Job.start(spec, grace, fds=fds), Wire(ours))
+        except BaseException:
+            ours.close()
+            raise
+
+    async def give_back(self, worker: _Worker) -> None:
+        self._idle.append(worker)
+        if len(self._idle) > MAX_IDLE_WORKERS:
+            await self._idle.pop(0).dismiss(0)
+
+    async def clear(self) -> None:
+        while self._idle:
+            await self._idle.pop().dismiss(0)
+
+
+class _ProcessGuest(Guest):
+    """One call in one worker."""
+
+    def __init__(self, parent: Region, worker: _Worker) -> None:
+        super().__init__(parent)
+        self._worker = worker
+        self._steps: dict[int, Step] = {}
+        self._requests: dict[int, trio.CancelScope] = {}
+        self._helpers: trio.Nursery | None = None
+        self._flushing = False
+        self._cancelled_at: float | None = None
+        self._sheltered_until: float | None = None
+
+    async def run(self, call: bytes) -> pickling.Packed:
+        result, reusable = None, False
+        try:
+            async with trio.open_nursery() as helpers:
+                self._helpers = helpers
+                self._tell("call", call, self._setting())
+                if self.cancelled:
+                    self.interrupt()
+                tell_stop = from_any_thread(self._tell_stop)
+                with self.signal.on_stop(tell_stop), contextlib.suppress(ConnectionError):
+                    result, reusable = await self._converse()
+                self._helpers = None
+                helpers.cancel_scope.cancel()
+        finally:
+            await self._part(reusable and not self.signal.stopped)
+        if result is not None:
+            return result
+        if self.cancelled:
+            raise Stopped(self.signal.reason or "stopped")
+        raise ProcessDied((await self._worker.job.wait()).returncode)
+
+    def _setting(self) -> dict[str, Any]:
+        root, left = self.root, self.root.deadline - trio.current_time()
+        return {
+            "turn_id": root.turn_id,
+            "grace": root.grace,
+            "time_left": left,
+            "protected": self.protected,
+            "finalizing": self.finalizing,
+            "cwd": os.getcwd(),
+            "environ": dict(os.environ),
+            "path": list(map(str, sys.path)),
+            "argv": sys.argv,
+            "main": pickling.describe_main(),
+        }
+
+    async def _part(self, keep: bool) -> None:
+        worker = self._worker
+        for scope in self._requests.values():
+            scope.cancel()
+        if keep and not self._steps:
+            return await pool_of(_Workers).give_back(worker)
+        with self.overdue.on_stop(from_any_thread(lambda: worker.job.end(0))):
+            await worker.dismiss(self.root.grace)
+        while self._steps:
+            self.root.close_step(self._steps.popitem()[1])
+        if worker.job.result is not None and worker.job.result.killed:
+            self.root.note_escalation()
+
+    # Telling the worker
+
+    def _tell(self, *message: Any) -> None:
+        if self._helpers is not None:
+            with contextlib.suppress(ConnectionError):  # `_converse` sees that too.
+                if not self._worker.wire.post(marshal.dumps(message)) and not self._flushing:
+                    self._flushing = True
+                    self._helpers.start_soon(self._flush)
+
+    async def _flush(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._worker.wire.flush()
+        self._flushing = False
+
+    def _tell_stop(self) -> None:
+        self._tell("stop", str(self.signal.reason))
+
+    def interrupt(self) -> None:
+        if self._helpers is None:
+            return
+        if self._cancelled_at is None:
+            self._cancelled_at = trio.current_time()
+            self._tell("cancel")
+            self._helpers.start_soon(self._kill_in_time, self._cancelled_at)
+        else:
+            self._sheltered_until = trio.current_time()
+
+    async def _kill_in_time(self, cancelled_at: float) -> None:
+        """SIGKILL lands as the grace ends, or as it ends again after a protected step."""
+        while True:
+            since = cancelled_at if self._sheltered_until is None else self._sheltered_until
+            used_up = self.overdue.stopped and (self._sheltered_until is None or self.protected)
+            left = (
+                since
+                + max(HEARING, 0 if used_up else self.root.grace - MOMENT)
+                - trio.current_time()
+            )
+            if left <= 0 and not self.steps_under_way:
+                return self._worker.job.end(0)
+            await trio.sleep(min(left, 0.02) if left > 0 else 0.02)
+
+    # Answering it
+
+    async def _converse(self) -> tuple[pickling.Packed, bool]:
+        while True:
+            kind, *fields = marshal.loads(await self._worker.wire.receive())  # noqa: S302
+            if kind == "result":
+                return fields[0], fields[1]
+            if kind == "abort":
+                if (scope := self._requests.get(fields[0])) is not None:
+                    scope.cancel()
+                continue
+            number, inside, request = fields
+            region = self._steps.get(inside) or self
+            result = outcome.capture(self._act, kind, number, region, request)
+            if kind != "await" or isinstance(result, outcome.Error):
+                self._answer(number, result)
+
+    def _act(self, kind: str, number: int, region: Region, request: bytes) -> object:
+        args = pickling.loads(request)
+        if kind == "await":
+            scope = self._requests[number] = trio.CancelScope()
+            self.serve(region, scope, args, functools.partial(self._answer, number))
+        elif kind == "open_step":
+            step = Step(region, args[0], cleanup=args[1])
+            self.root.open_step(step)
+            self._steps[number] = step
+            step.overdue._listen(from_any_thread(lambda: self._tell("overdue", number)))
+        elif kind == "close_step":
+            self.root.close_step(self._steps.pop(args[0]))
+        elif kind == "defer":
+            self.root.defer(*args)
+        else:
+            assert kind in _FORWARDED
+            return getattr(self.root, kind)(*args)
+        return None
+
+    def _answer(self, number: int, result: outcome.Outcome[Any] | None) -> None:
+        self._requests.pop(number, None)
+        self._tell("answer", number, None if result is None else pickling.pack(result))
+
+
+@overload
+async def run_in_process(fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T: ...
+@overload
+async def run_in_process(fn: Callable[[*Args], T], *args: *Args) -> T: ...
+async def run_in_process(fn: Callable[[*Args], Any], *args: *Args) -> Any:
+    """Call ``fn(*args)``, sync or async, in a worker process that a stop can kill.
+
+    The function, its arguments and its result are pickled. A cancellation is first heard in
+    the worker, as `Stopped` or `trio.Cancelled`, so that its ``finally`` blocks run. At the
+    end of the grace its whole tree is killed.
+
+    The signal, protected steps, `emit`, `inbox`, commands, git and metered clients work in
+    the worker. What it passes to `defer` runs in this process. `commit` does not work
+    there: return the value, and commit it here. Raises `ProcessDied` if the worker exits.
+    """
+    require_posix()
+    check_callable(fn)
+    if pickling.importing_main:
+        raise RuntimeError(
+            "the main script calls run_in_process when it is imported: put that code "
+            "under  if __name__ == '__main__':"
+        )
+    call = pickling.dumps((fn, args), "the function or one of its arguments")
+    return pickling.unpack(await current_region().on_node(_run, call))
+
+
+@enable_ki_protection
+async def _run(call: bytes) -> pickling.Packed:
+    region = current_region()
+    region.check()
+    await trio.lowlevel.checkpoint_if_cancelled()
+    workers = pool_of(_Workers)
+    worker = await workers.take(region.root.grace)
+    try:
+        region.check()
+    except Stopped:
+        await workers.give_back(worker)
+        raise
+    guest = _ProcessGuest(region, worker)
+    return await guest.attend(functools.partial(guest.run, call))

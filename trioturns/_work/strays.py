@@ -1,0 +1,72 @@
+"""The best sweep that is left when a keeper has been killed. This blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import stat
+import time
+from collections.abc import Callable, Collection
+from typing import Final
+
+from .keeper import MOMENT, processes
+from .keeper.processes import Process
+
+_LONGEST: Final = 2.0
+
+
+def sweep(keeper: int, leader: int | None, pipes: Collection[int], portable: bool) -> None:
+    """End what is in the keeper's session, or writes to the command's pipes, or descends
+    from either. The keeper is dead but not reaped, so its session's number is still its own.
+    """
+    known: set[tuple[int, int]] = set()
+    born = processes.read_process(keeper)
+    links = {f"pipe:[{inode}]" for inode in pipes}
+
+    def belongs(process: Process) -> bool:
+        if portable or born is None:
+            return process.group == leader and _session_of(process) == keeper
+        # An older process may have been handed a pipe, as an SSH master is.
+        younger = process.identity > born.identity
+        return process.session == keeper or (younger and _writes_to(process.pid, links))
+
+    def find() -> list[Process]:
+        if portable:
+            everyone = processes.list_with_ps()
+        else:
+            everyone = list(filter(None, map(processes.read_process, processes.all_pids())))
+        everyone = [process for process in everyone if not process.zombie]
+        roots = [process for process in everyone if process.identity in known or belongs(process)]
+        found = processes.with_offspring(roots, everyone)
+        known.update(process.identity for process in found)
+        return found
+
+    _end(find, processes.send_by_pid if portable else processes.send)
+
+
+def _end(find: Callable[[], list[Process]], send: Callable[..., None]) -> None:
+    for process in find():
+        send(process, signal.SIGTERM, signal.SIGCONT)
+    began = time.monotonic()
+    while (left := find()) and time.monotonic() < began + _LONGEST:
+        if time.monotonic() >= began + MOMENT:
+            for process in left:
+                send(process, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def _session_of(process: Process) -> int | None:
+    try:
+        return os.getsid(process.pid)
+    except OSError:
+        return None
+
+
+def _writes_to(pid: int, links: set[str]) -> bool:
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if os.readlink(entry) in links and os.lstat(entry).st_mode & stat.S_IWUSR:
+                    return pid != os.getpid()
+    return False

@@ -1,0 +1,69 @@
+"""Whole messages over a Unix socket, on trio."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections import deque
+from collections.abc import Sequence
+
+import trio
+
+from .keeper import HEADER_SIZE
+
+
+def framed(body: bytes) -> bytes:
+    return len(body).to_bytes(HEADER_SIZE) + body
+
+
+class Wire:
+    """Cancelling `flush` or `receive` loses nothing: each goes on where it was."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self._unsent: deque[memoryview] = deque()
+        self._received = bytearray()
+
+    def post(self, body: bytes, fds: Sequence[int] = ()) -> bool:
+        """Send what fits now, and tell whether that was all. Raises `ConnectionError`."""
+        data = memoryview(framed(body))
+        if fds:
+            assert not self._unsent
+            data = data[socket.send_fds(self.socket, [data], fds) :]
+        self._unsent.append(data)
+        return self._send_some()
+
+    def _send_some(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            while self._unsent:
+                data = self._unsent[0]
+                if not data or not (rest := data[self.socket.send(data) :]):
+                    self._unsent.popleft()
+                else:
+                    self._unsent[0] = rest
+        return not self._unsent
+
+    async def flush(self) -> None:
+        while not self._send_some():
+            await trio.lowlevel.wait_writable(self.socket)
+
+    async def receive(self) -> bytearray:
+        """Return the next message, or raise `ConnectionError`."""
+        received = self._received
+        while len(received) < (end := HEADER_SIZE + int.from_bytes(received[:HEADER_SIZE])):
+            await trio.lowlevel.wait_readable(self.socket)
+            with contextlib.suppress(BlockingIOError):
+                if not (data := self.socket.recv(max(4096, min(end, 1 << 20)))):
+                    raise ConnectionResetError
+                received += data
+        body = received[HEADER_SIZE:end]
+        del received[:end]
+        return body
+
+    def close(self) -> None:
+        if self.socket.fileno() != -1:
+            trio.lowlevel.notify_closing(self.socket)
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)  # This reaches copies in forks too.
+            self.socket.close()
