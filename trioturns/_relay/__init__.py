@@ -1,0 +1,1 @@
+"""Links between nodes. The relay carries frames fast, and decides nothing."""

@@ -1,0 +1,101 @@
+"""Requests to other nodes, and the replies that come back."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Final, Self
+
+import trio
+
+from .._core.loop import Changes
+from .frames import Frame, ProtocolError
+from .mesh import Mesh, Route
+
+MAX_UNREAD_REPLIES: Final = 20_000
+
+
+class Exchange:
+    """One request. It is broken once its route may have dropped a frame."""
+
+    def __init__(self, table: dict[int, Exchange], number: int, route: Route) -> None:
+        self.route = route
+        self.broken = False
+        #: Whether the other node holds state for this request that `close` must free.
+        self.standing = False
+        self.on_reply: Callable[[Frame], None] | None = None
+        self._table = table
+        self._number = number
+        self._replies: deque[Frame] = deque()
+        self._changes = Changes()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._table.pop(self._number, None) is not None and self.standing:
+            self.tell("cancel")
+        self.broken = True
+        self._changes.notify()
+
+    def tell(self, kind: str) -> None:
+        self.route.send({"type": kind, "id": self._number})
+
+    def put(self, reply: Frame) -> None:
+        if self.on_reply is not None:
+            return self.on_reply(reply)
+        if len(self._replies) >= MAX_UNREAD_REPLIES:
+            raise ProtocolError("the peer sends replies that nobody asked for")
+        self._replies.append(reply)
+        self._changes.notify()
+
+    async def reply(self, *kinds: str, within: float = math.inf) -> Frame | None:
+        """Return the next reply, or `None` if the exchange breaks or the time runs out."""
+        if within != math.inf:
+            with trio.move_on_after(within):
+                return await self.reply(*kinds)
+            return None
+        await self._changes.until(lambda: self._replies or self.broken)
+        if self._replies and self._replies[0]["type"] in kinds:
+            return self._replies.popleft()
+        self.close()
+        return None
+
+
+class Exchanges:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._open: dict[int, Exchange] = {}
+        self._count = 0
+
+    def ask(self, node: str, request: Frame, *, standing: bool = False) -> Exchange | None:
+        """Send ``request`` now, unless there is no route."""
+        if (route := self._mesh.route(node)) is None:
+            return None
+        self._count += 1
+        route.send(request | {"id": self._count})
+        exchange = self._open[self._count] = Exchange(self._open, self._count, route)
+        exchange.standing = standing
+        return exchange
+
+    async def ask_when_possible(
+        self, node: str, request: Frame, until: float, *, standing: bool = False
+    ) -> Exchange | None:
+        """Like `ask`, but wait for a route until the given time."""
+        if self._mesh.route(node) is None:
+            with trio.move_on_at(until):
+                await self._mesh.changes.until(lambda: self._mesh.route(node))
+        return self.ask(node, request, standing=standing)
+
+    def receive(self, route: Route, reply: Frame) -> None:
+        exchange = self._open.get(reply["re"])
+        if exchange is not None and exchange.route.node == route.node:
+            exchange.put(reply)
+
+    def routes_lost(self, lost: Callable[[Route], bool]) -> None:
+        for exchange in [found for found in self._open.values() if lost(found.route)]:
+            exchange.close()
