@@ -1,0 +1,106 @@
+"""Misuse raises before any side effect, and names the fix."""
+
+import functools
+import math
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import begin, nothing
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"timeout": -1}, ValueError, "timeout must be zero or more"),
+        ({"timeout": math.nan}, ValueError, "timeout .* nan"),
+        ({"timeout": "5"}, TypeError, "number of seconds"),
+        ({"timeout": True}, TypeError, "number of seconds"),
+        ({"queue_timeout": -0.1}, ValueError, "queue_timeout"),
+        ({"grace": math.nan}, ValueError, "grace"),
+        ({"grace": math.inf}, ValueError, "finite"),
+        ({"lane": "three"}, ValueError, "unknown lane 'three'.*open_node.*'one', 'two'"),
+        ({"keys": "chat:1"}, TypeError, r"keys=\[key\]"),
+        ({"keys": [17]}, TypeError, "must be a str"),
+        ({"keys": None}, TypeError, "list of strings"),
+        ({"keys": [""]}, ValueError, "1 to 512"),
+        ({"keys": ["a\0"]}, ValueError, "NUL"),
+        ({"keys": map(str, range(65))}, ValueError, "at most 64"),
+        ({"if_busy": "wait"}, ValueError, "'reject', 'queue', 'replace'"),
+        ({"stop_mode": "kill"}, ValueError, "'cancel', 'ask'"),
+        ({"owner": 5}, TypeError, "owner"),
+        ({"tags": ["a"]}, TypeError, "mapping"),
+        ({"tags": {"a": []}}, TypeError, "tag's value"),
+        ({"tags": {"a": math.nan}}, ValueError, "tag's value"),
+        ({"stop_on": trioturns.StopSource().signal}, TypeError, "list of signals"),
+        ({"stop_on": [trioturns.StopSource()]}, TypeError, "source.signal"),
+        ({"timout": 1}, TypeError, "unknown option 'timout'"),
+    ],
+)
+async def test_bad_options(node, options, error, words, autojump_clock):
+    holder = await begin(node, keys=["k"])
+    with pytest.raises(error, match=words):
+        await node.start_turn(nothing, **{"keys": ["k"], "if_busy": "replace", **options})
+    assert [(turn.id, turn.state) for turn in await node.turns()] == [(holder.id, "running")]
+
+
+async def test_bad_functions(node, autojump_clock):
+    called = []
+    with pytest.raises(TypeError, match=r"async def.*run_in_thread"):
+        await node.start_turn(lambda: called.append(1))
+    with pytest.raises(TypeError, match=r"coroutine object.*\(fn, arg\)"):
+        await node.run_turn(nothing())
+    with pytest.raises(TypeError, match="got int"):
+        await node.start_turn(5)
+    assert (called, node.statistics().endings) == ([], {})
+
+
+async def test_every_kind_of_async_callable_is_accepted(node, autojump_clock):
+    class Callable:
+        async def __call__(self):
+            return "ran"
+
+    @functools.wraps(Callable.__call__)
+    def decorated():
+        return Callable()()
+
+    for fn in (Callable(), Callable().__call__, functools.partial(Callable()), decorated):
+        assert await node.run_turn(fn) == "ran"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"drain": -1}, "drain"),
+        ({"lease": math.nan}, "lease"),
+        ({"lanes": {"a": 0}}, "at least 1"),
+        ({"lanes": {"a": 1.5}}, "int"),
+        ({"lanes": ["a"]}, "map names to limits"),
+        ({"on_end": "f"}, "function"),
+        ({"relay": "ws://h"}, "Relay"),
+        ({"prices": {"m": 3}}, "Price"),
+        ({"budget": trioturns.Budget(turns_per_day=1)}, "needs a named store"),
+    ],
+)
+async def test_bad_node_settings(options, words, autojump_clock):
+    with pytest.raises((TypeError, ValueError), match=words):
+        async with trioturns.open_node(**options):
+            await trio.sleep_forever()
+
+
+async def test_bad_stops_and_steps(node, autojump_clock):
+    turn = await begin(node)
+    with pytest.raises(ValueError, match="'stopped' or 'gone'"):
+        await node.stop_turn(turn.id, reason="deadline")
+    with pytest.raises(TypeError, match=r"turn\.id"):
+        await node.stop_turn(turn)
+    for step in (trioturns.must_finish, trioturns.finalizer):
+        with pytest.raises(ValueError, match="timeout"):
+            step(timeout=-1)
+    with (
+        pytest.raises(TypeError, match="sync callable"),
+        trioturns.current_signal().on_stop(nothing),
+    ):
+        pass
+    assert turn.state == "running"

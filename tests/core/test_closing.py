@@ -1,0 +1,102 @@
+"""Guarantee 11, and interrupts that turns raise."""
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import begin, forever, nothing
+
+
+async def test_closing_refuses_drains_and_then_stops(autojump_clock):
+    async def slow():
+        await trio.sleep(3)
+        with pytest.raises(trioturns.NodeClosing):
+            await node.start_turn(nothing, detach=True)
+        await node.run_turn(nothing)
+
+    async with trioturns.open_node(drain=5, lanes={"one": 1}) as node:
+        turns = [
+            await node.start_turn(slow),
+            await node.start_turn(forever, lane="one"),
+            await node.start_turn(forever, lane="one"),
+        ]
+    endings = [await turn.wait() for turn in turns]
+    assert [(ending.status, ending.notice) for ending in endings] == [
+        ("completed", None),
+        ("shutdown", "interrupted"),
+        ("never_started", None),
+    ]
+    assert trio.current_time() == 5
+    with pytest.raises(trioturns.NodeClosing):
+        await node.start_turn(nothing)
+
+
+async def test_a_drain_ends_with_its_last_turn(autojump_clock):
+    async with trioturns.open_node(drain=50) as node:
+        await node.start_turn(trio.sleep, 2)
+    assert trio.current_time() == 2
+
+
+async def test_a_cancelled_node_still_closes_in_order(autojump_clock):
+    log = []
+
+    async def body():
+        trioturns.defer(log.append, "cleaned")
+        trioturns.defer(trio.sleep, 2)
+        await forever()
+
+    with trio.move_on_after(1) as scope:
+        async with trioturns.open_node(on_end=lambda ending: log.append(ending.status)) as node:
+            await node.start_turn(body, stop_mode="ask")  # Its grace needs the node's timers.
+            await forever()
+    assert (scope.cancelled_caught, log, trio.current_time()) == (True, ["cleaned", "shutdown"], 6)
+
+
+async def test_the_blocks_exception_comes_out_as_it_is(autojump_clock):
+    with pytest.raises(KeyError):
+        async with trioturns.open_node() as node:
+            turn = await begin(node)
+            raise KeyError
+    assert (await turn.wait()).status == "shutdown"
+
+
+async def test_closing_leaves_no_task_and_ends_subscriptions(nursery, autojump_clock):
+    async def listen(task_status):
+        async with node.subscribe() as events:
+            task_status.started()
+            seen.extend([event.kind async for event in events])
+
+    seen, before = [], trio.lowlevel.current_statistics().tasks_living
+    async with trioturns.open_node() as node:
+        await nursery.start(listen)
+        await begin(node)
+    await trio.sleep(1)
+    assert seen == ["started", "stopping", "finished"]
+    assert trio.lowlevel.current_statistics().tasks_living == before
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("place", ["body", "task", "finalizer", "on_end"])
+async def test_an_interrupt_in_a_turn_closes_the_node_and_propagates(error, place, autojump_clock):
+    async def interrupt():
+        raise error
+
+    async def body():
+        if place == "body":
+            await interrupt()
+        elif place == "task":
+            trioturns.current_turn().nursery.start_soon(interrupt)
+            await forever()
+        elif place == "finalizer":
+            trioturns.defer(interrupt)
+
+    async def on_end(ending):
+        if place == "on_end" and ending.status == "completed":
+            await interrupt()
+
+    with pytest.raises(error):
+        async with trioturns.open_node(on_end=on_end) as node:
+            sibling = await begin(node)
+            await node.start_turn(body)
+            await forever()
+    assert ((await sibling.wait()).status, trio.current_time()) == ("shutdown", 0)

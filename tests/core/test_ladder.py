@@ -1,0 +1,219 @@
+"""The stop ladder: modes, grace, abandoned work, and guarantee 8."""
+
+import gc
+import weakref
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import begin, counts, deaf, forever, nothing
+
+
+async def test_ask_lets_the_step_finish_and_ends_at_the_next_check(node, autojump_clock):
+    steps = []
+
+    async def body():
+        while True:
+            await trio.sleep(2)
+            steps.append(trio.current_time())
+            try:
+                trioturns.check_stop()
+            except Exception:
+                steps.append("caught")
+
+    turn = await node.start_turn(body, stop_mode="ask")
+    await trio.sleep(3)
+    assert (await node.stop_turn(turn.id)).status == "stopped"
+    assert steps == [2, 4]
+
+
+async def test_ask_is_cancelled_when_the_grace_ends(node, autojump_clock):
+    turn = await begin(node, stop_mode=" ASK ", grace=7)
+    assert (await node.stop_turn(turn.id)).status == "stopped"
+    assert (trio.current_time(), (await turn.wait()).abandoned) == (7, False)
+
+
+async def test_stopped_in_a_group_is_no_crash(node, autojump_clock):
+    async def poll():
+        await trioturns.current_signal().wait()
+        trioturns.check_stop()
+
+    async def body():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(poll)
+            nursery.start_soon(poll)
+
+    turn = await begin(node, body, stop_mode="ask")
+    turn.stop()
+    ending = await turn.wait()
+    assert (ending.status, ending.crash) == ("stopped", None)
+
+
+@pytest.mark.parametrize(("force", "verdict_at"), [(False, 3.25), (True, 0.25)])
+async def test_deaf_work_is_abandoned_and_keeps_its_lane_and_keys(
+    node, force, verdict_at, autojump_clock
+):
+    turn = await begin(node, deaf, 100, lane="one", keys=["k"])
+    waiter = await node.start_turn(trio.sleep, 1, lane="one")
+    async with node.subscribe("k") as events:
+        receipt = await node.stop_turn(turn.id, force=force)
+        assert (receipt.state, receipt.status) == ("abandoned", None)
+        assert (trio.current_time(), turn.state) == (verdict_at, "abandoned")
+        assert counts(node) == (0, 1, 1)
+        with pytest.raises(trioturns.Busy):
+            await node.start_turn(nothing, keys=["k"])
+        ending = await turn.wait()
+        assert (trio.current_time(), ending.status, ending.abandoned) == (100, "stopped", True)
+        kinds = [(await anext(events)).kind for _ in range(3)]
+    assert kinds == ["stopping", "abandoned", "finished"]
+    await waiter.wait()
+    assert (trio.current_time(), counts(node), node.statistics().abandoned) == (101, (0, 0, 0), 1)
+
+
+async def test_a_stall_of_the_loop_abandons_nobody(node, autojump_clock):
+    turn = await begin(node, stop_mode="ask")
+    turn.stop()
+    autojump_clock.jump(60)
+    assert not (await turn.wait()).abandoned
+
+
+async def test_the_turns_tasks_are_cancelled_when_the_body_returns(node, autojump_clock):
+    ended = []
+
+    async def task():
+        try:
+            await forever()
+        finally:
+            await deaf(1)
+            ended.append(trio.current_time())
+
+    async def body():
+        trioturns.current_turn().nursery.start_soon(task)
+        await trio.sleep(1)
+        return "done"
+
+    assert await node.run_turn(body) == "done"
+    assert ended == [2]
+
+
+async def test_a_deaf_task_delays_the_end_of_a_completed_turn(node, autojump_clock):
+    async def body():
+        trioturns.current_turn().nursery.start_soon(deaf, 50)
+
+    turn = await node.start_turn(body)
+    await trio.sleep(4)
+    assert turn.state == "abandoned"
+    ending = await turn.wait()
+    assert (ending.status, ending.abandoned, trio.current_time()) == ("completed", True, 50)
+
+
+async def test_cancelling_the_turns_nursery_is_a_stop(node, autojump_clock):
+    async def body():
+        trioturns.current_turn().nursery.cancel_scope.cancel()
+        await forever()
+
+    assert (await (await node.start_turn(body)).wait()).status == "stopped"
+
+
+async def test_stop_on_follows_a_source_and_leaves_no_listener(node, autojump_clock):
+    source = trioturns.StopSource()
+    for _ in range(50):
+        await node.run_turn(nothing, stop_on=[source.signal])
+    assert not source.signal._listeners
+    turn = await begin(node, stop_on=[source.signal])
+    source.stop("gone")
+    source.stop("stopped")
+    assert (await turn.wait()).status == await source.signal.wait() == "gone"
+    late = await node.start_turn(forever, stop_on=[source.signal])
+    assert (await late.wait()).status == "never_started"
+
+
+async def test_a_raising_callback_does_not_prevent_the_stop(node, caplog, autojump_clock):
+    called = []
+
+    async def body():
+        signal = trioturns.current_signal()
+        with signal.on_stop(lambda: called.append("left")):
+            pass
+        with signal.on_stop(lambda: 1 / 0), signal.on_stop(lambda: called.append("first")):
+            try:
+                await forever()
+            finally:
+                with signal.on_stop(lambda: called.append("late")):
+                    pass
+
+    turn = await begin(node, body)
+    assert (await node.stop_turn(turn.id)).status == "stopped"
+    assert called == ["first", "late"]
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_task_in_the_applications_nursery_is_outside_the_turn(
+    node, nursery, autojump_clock
+):
+    seen = []
+
+    async def background():
+        await trio.sleep(2)
+        trioturns.check_stop()
+        seen.append(trioturns.current_signal().stopped)
+        with pytest.raises(RuntimeError):
+            trioturns.defer(print)
+
+    async def body():
+        nursery.start_soon(background)
+        await deaf(3)
+
+    turn = await begin(node, body)
+    await node.stop_turn(turn.id)
+    assert seen == [False]
+
+
+async def test_helpers_work_outside_a_turn(autojump_clock):
+    trioturns.check_stop()
+    trioturns.emit("dropped")
+    assert (trioturns.inbox(), trioturns.current_signal().stopped) == ([], False)
+    with trio.move_on_after(1):
+        async with trioturns.commit() as fence:
+            await trio.sleep(2)
+        with trioturns.finalizer(timeout=5):
+            await forever()
+    assert (trio.current_time(), fence) == (7, 0)
+    for call in (trioturns.current_turn, lambda: trioturns.defer(print)):
+        with pytest.raises(RuntimeError, match="turn"):
+            call()
+
+
+async def test_an_ended_turn_keeps_no_content_alive(node, autojump_clock):
+    class Content:
+        pass
+
+    async def body(content):
+        return content
+
+    content = Content()
+    reference = weakref.ref(content)
+    await node.run_turn(body, content, keys=["k"], lane="one")
+    del content
+    gc.collect()
+    assert reference() is None
+
+
+async def test_turns_close_their_own_resources_in_either_order(node, autojump_clock):
+    closed_in = {}
+
+    async def hold(name):
+        task = trio.lowlevel.current_task()
+        async with trio.open_nursery() as resource:
+            resource.start_soon(forever)
+            try:
+                await forever()
+            finally:
+                closed_in[name] = trio.lowlevel.current_task() is task
+
+    for order in (1, -1):
+        turns = [await begin(node, hold, (order, name)) for name in "ab"]
+        for turn in turns[::order]:
+            assert (await node.stop_turn(turn.id)).status == "stopped"
+    assert list(closed_in.values()) == [True] * 4

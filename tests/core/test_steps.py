@@ -1,0 +1,271 @@
+"""Protected steps and finalizers, with guarantee 10."""
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import begin, deaf, forever, nothing
+from trioturns import commit, defer, finalizer, must_finish
+
+
+@pytest.mark.parametrize("force", [False, True])
+async def test_a_shared_write_finishes_whatever_the_grace(node, force, autojump_clock):
+    log = []
+
+    async def body():
+        with must_finish():
+            await trio.sleep(10)
+            trioturns.check_stop()
+            trioturns.current_signal().check()
+            log.append("written")
+        log.append("after")
+        await trio.sleep(1)
+        log.append("never")
+
+    turn = await begin(node, body)
+    receipt = await node.stop_turn(turn.id, force=force)
+    assert (receipt.status, log, trio.current_time()) == ("stopped", ["written", "after"], 10)
+    assert not (await turn.wait()).abandoned
+
+
+async def test_a_shared_write_cannot_begin_after_a_stop(node, autojump_clock):
+    log = []
+
+    async def body():
+        await trio.sleep(2)
+        with must_finish():
+            log.append("begun")
+
+    turn = await begin(node, body, stop_mode="ask")
+    assert ((await node.stop_turn(turn.id)).status, log) == ("stopped", [])
+
+
+async def test_the_limit_counts_from_the_stop_and_is_shared_with_nested_steps(node, autojump_clock):
+    log = []
+
+    async def body():
+        with pytest.raises(trioturns.Stopped) as caught, must_finish(timeout=5):
+            await trio.sleep(101)
+            with must_finish(timeout=1000):
+                await forever()
+        log.append((trio.current_time(), caught.value.reason))
+
+    turn = await node.start_turn(body)
+    await trio.sleep(100)
+    await node.stop_turn(turn.id, reason="gone")
+    assert log == [(105, "gone")]
+
+
+async def test_a_shared_write_defers_an_ordinary_timeout_too(node, autojump_clock):
+    async def body():
+        with trio.move_on_after(1) as scope:
+            with must_finish():
+                await trio.sleep(5)
+            await forever()
+        return scope.cancelled_caught, trio.current_time()
+
+    assert await node.run_turn(body) == (True, 5)
+
+
+@pytest.mark.parametrize(("mode", "ends_at"), [("cancel", 13.25), ("ask", 13)])
+async def test_the_grace_restarts_after_the_last_step(node, mode, ends_at, autojump_clock):
+    async def body():
+        with must_finish():
+            await trio.sleep(10)
+        await (deaf(50) if mode == "cancel" else forever())
+
+    turn = await begin(node, body, stop_mode=mode)
+    await node.stop_turn(turn.id)
+    assert trio.current_time() == ends_at
+
+
+async def test_a_step_that_ignores_its_limit_is_abandoned(node, autojump_clock):
+    async def body():
+        with must_finish(timeout=5):
+            await deaf(100)
+
+    turn = await begin(node, body)
+    assert (await node.stop_turn(turn.id)).state == "abandoned"
+    assert trio.current_time() == 8.25
+
+
+async def test_protection_follows_the_nursery_and_not_the_spawner(node, autojump_clock):
+    log = {}
+
+    async def task(name):
+        await deaf(2)
+        try:
+            trioturns.check_stop()
+            log[name] = "protected"
+        except trioturns.Stopped:
+            log[name] = "stopped"
+
+    async def body():
+        with must_finish():
+            trioturns.current_turn().nursery.start_soon(task, "outer")
+            async with trio.open_nursery() as inner:
+                inner.start_soon(task, "inner")
+                await trio.sleep(3)
+
+    await node.stop_turn((await begin(node, body)).id)
+    assert log == {"outer": "stopped", "inner": "protected"}
+
+
+async def test_a_body_that_returns_after_a_commit_is_completed(node, autojump_clock):
+    async def body():
+        async with commit():
+            await trio.sleep(5)
+        return "saved"
+
+    turn = await begin(node, body)
+    assert (await node.stop_turn(turn.id)).status == "completed"
+    ending = await turn.wait()
+    assert (ending.committed, ending.unwrap()) == (True, "saved")
+
+
+async def test_a_turn_cut_after_its_commit_gets_no_notice(node, autojump_clock):
+    async def body():
+        async with commit():
+            pass
+        await forever()
+
+    ending = await (await node.start_turn(body, timeout=1)).wait()
+    assert (ending.status, ending.committed, ending.notice) == ("deadline", True, None)
+
+
+async def test_a_commit_that_raises_is_no_commit(node, autojump_clock):
+    async def body():
+        async with commit():
+            raise OSError
+
+    ending = await (await node.start_turn(body)).wait()
+    assert (ending.status, ending.committed) == ("failed", False)
+
+
+async def test_fences_rise(node, autojump_clock):
+    async def body():
+        async with commit() as fence:
+            return fence
+
+    fences = [await node.run_turn(body, keys=[key]) for key in "aba"]
+    assert fences == sorted(set(fences))
+
+
+async def test_commit_in_a_finalizer_is_an_error(node, autojump_clock):
+    async def late():
+        with must_finish():
+            async with commit():
+                pass
+
+    async def body():
+        defer(late)
+
+    ending = await (await node.start_turn(body)).wait()
+    assert not ending.committed
+    assert ending.finalizer_failures[0].startswith("RuntimeError")
+
+
+async def test_finalizers_run_newest_first_whatever_the_others_do(autojump_clock):
+    log = []
+
+    async def slow_write():
+        await trio.sleep(20)
+        trioturns.check_stop()
+        log.append(("write", trio.current_time()))
+
+    async def body():
+        defer(log.append, "oldest")
+        defer(slow_write)
+        defer(forever)
+        defer(lambda: 1 / 0)
+        defer(lambda: defer(log.append, "from a finalizer"))
+        await forever()
+
+    async with trioturns.open_node(on_end=lambda ending: log.append("on_end")) as node:
+        turn = await begin(node, body)
+        turn.stop()
+        await trio.sleep(35)
+        turn.stop(force=True)
+    ending = await turn.wait()
+    assert log == ["from a finalizer", ("write", 50), "oldest", "on_end"]
+    assert (ending.status, ending.abandoned) == ("stopped", False)
+    assert [failure.split()[0] for failure in ending.finalizer_failures] == [
+        "ZeroDivisionError",
+        "TooSlowError",
+    ]
+
+
+async def test_the_receipt_comes_after_the_finalizer(node, autojump_clock):
+    async def body():
+        defer(trio.sleep, 0.3)
+        await forever()
+
+    await node.stop_turn((await begin(node, body)).id)
+    assert trio.current_time() == 0.3
+
+
+async def test_finalizers_wait_for_abandoned_work(node, autojump_clock):
+    ran_at = []
+
+    async def body():
+        defer(lambda: ran_at.append(trio.current_time()))
+        await deaf(50)
+
+    turn = await begin(node, body)
+    turn.stop()
+    await turn.wait()
+    assert ran_at == [50]
+
+
+async def test_a_deaf_finalizer_is_reported_and_the_next_still_runs(node, autojump_clock):
+    states = []
+
+    async def body():
+        defer(lambda: states.append(turn.state))
+        defer(deaf, 100)
+        await forever()
+
+    turn = await begin(node, body)
+    assert (await node.stop_turn(turn.id)).state == "abandoned"
+    assert trio.current_time() == 30.25
+    ending = await turn.wait()
+    assert (states, ending.abandoned, len(ending.finalizer_failures)) == (["finalizing"], True, 1)
+
+
+async def test_an_inline_finalizer_delays_the_end_only_by_its_bound(node, autojump_clock):
+    notices = []
+
+    async def body():
+        try:
+            await forever()
+        finally:
+            with finalizer(timeout=8):
+                with must_finish():
+                    notices.append("cancel")
+                    await forever()
+            notices.append("went on")
+
+    turn = await begin(node, body)
+    await node.stop_turn(turn.id)
+    ending = await turn.wait()
+    assert (notices, trio.current_time(), ending.abandoned) == (["cancel", "went on"], 8, False)
+    assert ending.finalizer_failures == ("TooSlowError after 8 s",)
+
+
+async def test_an_inline_finalizers_exception_propagates(node, autojump_clock):
+    async def body():
+        with finalizer():
+            raise OSError
+
+    ending = await (await node.start_turn(body)).wait()
+    assert (ending.status, len(ending.finalizer_failures)) == ("failed", 1)
+
+
+async def test_a_step_leaves_no_listener_behind(node, autojump_clock):
+    async def body():
+        for _ in range(100):
+            with must_finish():
+                await nothing()
+        return len(trioturns.current_signal()._listeners)
+
+    assert await node.run_turn(body) == 0

@@ -1,0 +1,129 @@
+"""Small pieces that many tests share."""
+
+import contextlib
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import textwrap
+
+import trio
+import trio.testing
+
+SECRET = "a secret that is long enough for the relay"
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+async def forever():
+    await trio.sleep_forever()
+
+
+async def nothing():
+    pass
+
+
+async def deaf(seconds):
+    """Work that ignores cancellation."""
+    with trio.CancelScope(shield=True):
+        await trio.sleep(seconds)
+
+
+async def begin(node, fn=forever, *args, **options):
+    """Start a turn, and let it run until it blocks."""
+    turn = await node.start_turn(fn, *args, **options)
+    await trio.testing.wait_all_tasks_blocked()
+    return turn
+
+
+async def eventually(condition, within=20):
+    """Wait for something that happens outside this process."""
+    with trio.fail_after(within):
+        while not (result := condition()):
+            await trio.sleep(0.005)
+    return result
+
+
+def counts(node):
+    statistics = node.statistics()
+    return statistics.running, statistics.queued, statistics.held
+
+
+def alive(pid):
+    try:
+        return pathlib.Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+class Program:
+    """A Python process that a test has started, and the lines that it prints."""
+
+    def __init__(self, process):
+        self.process = process
+        self._buffer = b""
+
+    async def line(self):
+        with trio.fail_after(40):
+            while b"\n" not in self._buffer:
+                data = await self.process.stdout.receive_some()
+                assert data, "the program ended early"
+                self._buffer += data
+        line, _, self._buffer = self._buffer.partition(b"\n")
+        return line.decode()
+
+    async def say(self, line):
+        await self.process.stdin.send_all(line.encode() + b"\n")
+
+    def signal(self, signum):
+        self.process.send_signal(signum)
+
+    async def ctrl_c(self):
+        """Send SIGINT once the program is asleep, so that it lands in none of its code."""
+        status = pathlib.Path(f"/proc/{self.process.pid}/stat")
+        await eventually(lambda: status.read_text().rpartition(")")[2].split()[0] == "S")
+        self.signal(signal.SIGINT)
+
+    async def kill(self):
+        self.process.kill()
+        await self.process.wait()
+
+    async def rest(self):
+        with trio.fail_after(40):
+            async for data in self.process.stdout:
+                self._buffer += data
+            await self.process.wait()
+        return self._buffer.decode()
+
+
+@contextlib.asynccontextmanager
+async def program(*argv, **options):
+    # A test run in the background inherits SIGINT as ignored, and exec resets only handlers.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-u", "-W", "error", *map(str, argv)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            **{"stderr": subprocess.STDOUT, **options},
+        )
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    try:
+        yield Program(process)
+    finally:
+        process.kill()
+        with trio.CancelScope(shield=True):
+            await process.wait()
+            await process.stdin.aclose()
+            await process.stdout.aclose()
+
+
+def script(folder, source, name="app.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return path

@@ -1,0 +1,60 @@
+"""Real SIGINTs to a real application."""
+
+import pytest
+
+from tests.helpers import program, script
+
+APP = """
+    import sys, trio, trioturns
+
+    async def body():
+        trioturns.defer(cleanup)
+        print("running")
+        await trioturns.current_signal().wait()
+        print("asked")
+        await trio.sleep_forever()
+
+    async def cleanup():
+        print("cleaning")
+        await trio.sleep(0.05)
+        print("cleaned")
+
+    async def host(shape, grace):
+        async with trioturns.open_node(on_end=lambda ending: print(ending.status)) as node:
+            if shape == "run_turn":
+                await node.run_turn(body, stop_mode="ask", grace=grace)
+            await node.start_turn(body, stop_mode="ask", grace=grace)
+            await trio.sleep_forever()
+
+    async def main(shape, grace):
+        if shape != "child task":
+            return await host(shape, grace)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(host, shape, grace)
+
+    try:
+        trio.run(main, sys.argv[1], float(sys.argv[2]))
+    except* KeyboardInterrupt:
+        print("interrupted")
+"""
+SHAPES = ["main task", "child task", "run_turn"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_ctrl_c_closes_the_node_and_propagates(tmp_path, shape):
+    async with program(script(tmp_path, APP), shape, 0.1) as app:
+        assert await app.line() == "running"
+        await app.ctrl_c()
+        lines = (await app.rest()).splitlines()
+    assert lines == ["asked", "cleaning", "cleaned", "shutdown", "interrupted"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_second_ctrl_c_is_force(tmp_path, shape):
+    async with program(script(tmp_path, APP), shape, 3600) as app:
+        assert await app.line() == "running"
+        await app.ctrl_c()
+        assert await app.line() == "asked"
+        await app.ctrl_c()
+        lines = (await app.rest()).splitlines()
+    assert lines == ["cleaning", "cleaned", "shutdown", "interrupted"]

@@ -1,0 +1,111 @@
+"""Run AI-agent turns on trio, and really stop them. Start with `open_node`."""
+
+from . import lowlevel
+from ._core.calls import Accuracy, Call
+from ._core.ending import Ending, Receipt, ReceiptState, TurnEnded
+from ._core.lifecycle import EventKind, Notice, Reason, State, Status
+from ._core.money import Budget, Price, Totals, Usage
+from ._core.options import IfBusy, StopMode, TurnOptions
+from ._core.refusals import Busy, LaneFull, NodeClosing, OverBudget, Refused, StoreUnavailable
+from ._core.signal import Stopped, StopSignal, StopSource
+from ._core.steps import commit, finalizer, must_finish
+from ._core.turn import (
+    CurrentTurn,
+    Turn,
+    check_stop,
+    current_signal,
+    current_turn,
+    defer,
+    emit,
+    inbox,
+)
+from ._node.events import EventsMissed, Subscription, TurnEvent
+from ._node.intake import Intake
+from ._node.lanes import Lane, LaneControl, LaneStatistics
+from ._node.local import UnknownTurn
+from ._node.node import Node, RelayControl
+from ._node.opening import open_node
+from ._node.requests import Unreachable
+from ._node.statistics import NodeStatistics
+from ._node.watching import Emission, Watcher
+from ._relay.config import Relay
+from ._relay.health import LinkStatistics
+from ._store.protocol import SYSTEM, TurnInfo
+from ._work.asyncio import run_in_asyncio
+from ._work.commands import CompletedCommand, run_command
+from ._work.keepers import KeeperDied
+from ._work.pickling import RemoteError
+from ._work.process import ProcessDied, run_in_process
+from ._work.streams import RunningCommand, open_command
+from ._work.thread import run_in_thread
+
+__all__ = [
+    "SYSTEM",
+    "Accuracy",
+    "Budget",
+    "Busy",
+    "Call",
+    "CompletedCommand",
+    "CurrentTurn",
+    "Emission",
+    "Ending",
+    "EventKind",
+    "EventsMissed",
+    "IfBusy",
+    "Intake",
+    "KeeperDied",
+    "Lane",
+    "LaneControl",
+    "LaneFull",
+    "LaneStatistics",
+    "LinkStatistics",
+    "Node",
+    "NodeClosing",
+    "NodeStatistics",
+    "Notice",
+    "OverBudget",
+    "Price",
+    "ProcessDied",
+    "Reason",
+    "Receipt",
+    "ReceiptState",
+    "Refused",
+    "Relay",
+    "RelayControl",
+    "RemoteError",
+    "RunningCommand",
+    "State",
+    "Status",
+    "StopMode",
+    "StopSignal",
+    "StopSource",
+    "Stopped",
+    "StoreUnavailable",
+    "Subscription",
+    "Totals",
+    "Turn",
+    "TurnEnded",
+    "TurnEvent",
+    "TurnInfo",
+    "TurnOptions",
+    "UnknownTurn",
+    "Unreachable",
+    "Usage",
+    "Watcher",
+    "check_stop",
+    "commit",
+    "current_signal",
+    "current_turn",
+    "defer",
+    "emit",
+    "finalizer",
+    "inbox",
+    "lowlevel",
+    "must_finish",
+    "open_command",
+    "open_node",
+    "run_command",
+    "run_in_asyncio",
+    "run_in_process",
+    "run_in_thread",
+]

@@ -1,0 +1,1 @@
+"""The node: it admits turns, holds their state, and answers for them."""

@@ -1,0 +1,149 @@
+"""This node among others: it joins the relay's links to the node's turns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Final, TypeVar
+
+import trio
+
+from .._core.lifecycle import EventKind, Reason, State, Status
+from .._relay.config import Relay
+from .._relay.exchanges import Exchange, Exchanges
+from .._relay.frames import SCHEMAS, Frame
+from .._relay.handshake import Identity
+from .._relay.mesh import Route
+from .._relay.network import Network
+from .._store.protocol import TurnInfo
+from . import statistics
+from .events import TurnEvent
+from .runner import Runner
+from .serving import Server
+from .statistics import NodeStatistics
+
+T = TypeVar("T")
+
+#: How long a question to every node waits for each answer.
+SURVEY_TIMEOUT: Final = 2.0
+
+
+class Cluster:
+    def __init__(self, config: Relay, runner: Runner, tasks: trio.Nursery) -> None:
+        self._runner = runner
+        self.network = Network(config, Identity(runner.ids.node, runner.name), tasks)
+        self.mesh = self.network.mesh
+        self.mesh.handler = self
+        self.exchanges = Exchanges(self.mesh)
+        self._server = Server(runner, tasks, self.statistics)
+        self._followers = 0
+        self._following: dict[str, tuple[Exchange, trio.Event]] = {}
+
+    def statistics(self) -> NodeStatistics:
+        return statistics.gather(self._runner, self.network.statistics())
+
+    # What the mesh calls
+
+    def receive(self, route: Route, frame: Frame) -> None:
+        if "re" in SCHEMAS[frame["type"]]:
+            self.exchanges.receive(route, frame)
+        else:
+            self._server.receive(route, frame)
+
+    def routes_lost(self, lost: Callable[[Route], bool]) -> None:
+        self.exchanges.routes_lost(lost)
+        self._server.routes_lost(lost)
+
+    def routes_gained(self) -> None:
+        if self._followers:
+            self._follow_all()
+
+    # Lifecycle events
+
+    @contextlib.asynccontextmanager
+    async def following_events(self) -> AsyncIterator[None]:
+        """Have every node in reach pass its events on. On entry they have begun to."""
+        self._followers += 1
+        try:
+            self._follow_all()
+            with trio.move_on_after(SURVEY_TIMEOUT):
+                for _, confirmed in list(self._following.values()):
+                    await confirmed.wait()
+            yield
+        finally:
+            self._followers -= 1
+            while self._following and not self._followers:
+                self._following.popitem()[1][0].close()
+
+    def _follow_all(self) -> None:
+        for node, (exchange, confirmed) in list(self._following.items()):
+            if exchange.broken:
+                confirmed.set()
+                del self._following[node]
+        for node in self.mesh.reachable() - self._following.keys():
+            self._follow(node)
+
+    def _follow(self, node: str) -> None:
+        exchange = self.exchanges.ask(node, {"type": "subscribe"}, standing=True)
+        assert exchange is not None
+        confirmed = trio.Event()
+
+        def on_reply(frame: Frame) -> None:
+            confirmed.set()
+            if frame["type"] == "event":
+                self._runner.bus.deliver(_event_from(frame))
+
+        exchange.on_reply = on_reply
+        self._following[node] = exchange, confirmed
+
+    # Questions to every node
+
+    async def turns(self, key: str | None, owner: str | None) -> list[TurnInfo]:
+        async def read(exchange: Exchange) -> list[TurnInfo]:
+            turns = []
+            while page := await exchange.reply("turns", within=SURVEY_TIMEOUT):
+                turns += [_turn_from(fields) for fields in page["turns"]]
+                if page["last"]:
+                    break
+            return turns
+
+        return await self._survey({"type": "list", "key": key, "owner": owner}, read)
+
+    async def statistics_of_others(self) -> list[NodeStatistics]:
+        async def read(exchange: Exchange) -> list[NodeStatistics]:
+            reply = await exchange.reply("statistics", within=SURVEY_TIMEOUT)
+            return [] if reply is None else [statistics.statistics_from(reply["statistics"])]
+
+        return await self._survey({"type": "inspect"}, read)
+
+    async def _survey(
+        self, request: Frame, read: Callable[[Exchange], Awaitable[list[T]]]
+    ) -> list[T]:
+        found: list[T] = []
+
+        async def ask(node: str) -> None:
+            if (exchange := self.exchanges.ask(node, request)) is not None:
+                with exchange:
+                    found.extend(await read(exchange))
+
+        await trio.lowlevel.checkpoint()
+        async with trio.open_nursery() as nursery:
+            for node in self.mesh.reachable():
+                nursery.start_soon(ask, node)
+        return found
+
+
+def _event_from(frame: Frame) -> TurnEvent:
+    return TurnEvent(
+        kind=EventKind(frame["kind"]),
+        turn_id=frame["turn"],
+        node=frame["node"],
+        keys=tuple(frame["keys"]),
+        reason=frame["reason"] and Reason(frame["reason"]),
+        status=frame["status"] and Status(frame["status"]),
+    )
+
+
+def _turn_from(fields: Frame) -> TurnInfo:
+    state, keys = State(fields["state"]), tuple(fields["keys"])
+    return statistics.record_from(TurnInfo, fields, state=state, keys=keys)

@@ -1,0 +1,52 @@
+"""Turn ids: ``NODE-NUMBER``, and ``NODE-NUMBER-SEAL`` for a turn with an owner.
+
+An id names its node, so a stop needs no lookup to find it. The seal is a keyed hash of
+the owner, so a node that has the relay's secret can check ``by=`` without asking anyone,
+and the owner's name appears in no stop frame or log.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+
+from .._store.protocol import SYSTEM, Requester
+
+_FORM = re.compile(r"([0-9a-f]{16})-[0-9]{1,19}(-[0-9a-f]{16})?")
+
+
+def clean_id(turn_id: str) -> str:
+    if not isinstance(turn_id, str):
+        raise TypeError(f"a turn id is a str, not {type(turn_id).__name__}: pass turn.id")
+    return turn_id.strip().lower()
+
+
+def node_of(turn_id: str) -> str | None:
+    """Return the node that made this id, or `None` if no node could have."""
+    match = _FORM.fullmatch(turn_id)
+    return None if match is None else match[1]
+
+
+class TurnIds:
+    def __init__(self, secret: str | None) -> None:
+        self.node = os.urandom(8).hex()
+        self._count = 0
+        seed = os.urandom(32) if secret is None else secret.encode()
+        self._key = hashlib.blake2s(seed, person=b"turn ids").digest()
+
+    def new(self, owner: str | None) -> str:
+        self._count += 1
+        stem = f"{self.node}-{self._count}"
+        return stem if owner is None else self._sealed(stem, owner)
+
+    def _sealed(self, stem: str, owner: str) -> str:
+        text = f"{stem}:{owner}".encode(errors="surrogatepass")
+        return f"{stem}-{hashlib.blake2s(text, key=self._key, digest_size=8).hexdigest()}"
+
+    def vouches_for(self, turn_id: str, by: Requester) -> bool:
+        """Tell whether a well-formed id shows that ``by`` may act on its turn."""
+        if by is SYSTEM or turn_id.count("-") == 1:
+            return True
+        # The comparison need not hide its timing: the seal is public, as part of the id.
+        return isinstance(by, str) and self._sealed(turn_id.rpartition("-")[0], by) == turn_id

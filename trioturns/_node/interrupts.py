@@ -1,0 +1,59 @@
+"""Hearing Ctrl-C while waiting for turns to stop, whichever task trio would hand it to."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+
+class _Observer:
+    """A SIGINT handler that tells its listeners, and then calls the handler before it."""
+
+    def __init__(self, previous: Callable[[int, types.FrameType | None], object]) -> None:
+        self.previous = previous
+        self.listeners: dict[object, Callable[[], None]] = {}
+        self._token = trio.lowlevel.current_trio_token()
+        self._heard = False
+
+    @enable_ki_protection
+    def __call__(self, signum: int, frame: types.FrameType | None) -> None:
+        if self.listeners:
+            self._token.run_sync_soon(self._tell)
+            # Given this protected frame, trio raises in the main task, and not in the
+            # middle of some finalizer. Later ones can still break into a busy loop.
+            frame = frame if self._heard else sys._getframe()
+            self._heard = True
+        self.previous(signum, frame)
+
+    def _tell(self) -> None:
+        for listener in list(self.listeners.values()):
+            listener()
+
+
+@contextlib.contextmanager
+@enable_ki_protection
+def on_ctrl_c(listener: Callable[[], None]) -> Iterator[None]:
+    """Call ``listener`` on each Ctrl-C in the block. What Ctrl-C does stays the same."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    observer: _Observer = handler if isinstance(handler, _Observer) else _Observer(handler)
+    if observer is not handler:
+        signal.signal(signal.SIGINT, observer)
+    key = object()
+    observer.listeners[key] = listener
+    try:
+        yield
+    finally:
+        del observer.listeners[key]
+        previous = observer.previous
+        if not observer.listeners and signal.getsignal(signal.SIGINT) is observer:
+            signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,210 @@
+"""Getting a stop or a message to a turn, wherever it runs, and reporting what is known."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Final
+
+import attrs
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .._core.ending import Receipt, ReceiptState
+from .._core.lifecycle import Reason, State, Status
+from .._core.mailbox import snapshot
+from .._core.refusals import StoreUnavailable
+from .._core.run import Run
+from .._store.protocol import Requester, SharedStore, Whereabouts
+from . import local
+from .ids import node_of
+from .runner import Runner
+
+if TYPE_CHECKING:
+    from .cluster import Cluster
+
+#: How long another node gets to come into reach and confirm a request.
+PATIENCE: Final = 1.5
+#: How long the relay gets before a stop is also put in the store.
+HEAD_START: Final = 0.2
+#: How long a message that is on its way waits for its answer.
+ANSWER_TIMEOUT: Final = 10.0
+
+
+class Unreachable(ConnectionError):
+    """The turn's node can't be reached, so the outcome is not known."""
+
+
+@attrs.frozen
+class Stop:
+    turn_id: str
+    reason: Reason
+    force: bool
+    by: Requester
+    wait: bool
+
+    def receipt(self, state: ReceiptState) -> Receipt:
+        return Receipt(self.turn_id, state)
+
+    def settled_by(self, receipt: Receipt) -> bool:
+        return receipt.state is not ReceiptState.STOPPING or not self.wait
+
+
+class Requests:
+    def __init__(self, runner: Runner, cluster: Cluster | None, tasks: trio.Nursery) -> None:
+        self.runner = runner
+        self.cluster = cluster
+        self._tasks = tasks
+
+    def other_node(self, turn_id: str) -> str | None:
+        node = node_of(turn_id)
+        return None if node == self.runner.ids.node else node
+
+    def relay_for(self, turn_id: str, by: Requester) -> Cluster | None:
+        """Return the relay, if there is one and ``by`` may use it on this turn."""
+        vouched = self.cluster is not None and self.runner.ids.vouches_for(turn_id, by)
+        return self.cluster if vouched else None
+
+    @enable_ki_protection
+    async def stop(self, stop: Stop) -> Receipt:
+        if (run := local.live_turn(self.runner, stop.turn_id, stop.by)) is not None:
+            run.stop(stop.reason, force=stop.force)
+            return await _report(run, stop.wait)
+        if (node := self.other_node(stop.turn_id)) is None:
+            await trio.lowlevel.checkpoint()
+            return local.late_receipt(self.runner, stop.turn_id, stop.by)
+        cluster, store = self.relay_for(stop.turn_id, stop.by), self.runner.shared
+        if store is not None:
+            return await self._stop_with_store(stop, node, cluster, store)
+        if cluster is not None:
+            return await _stop_with_relay(stop, node, cluster, delivered=False)
+        await trio.lowlevel.checkpoint()
+        return stop.receipt(ReceiptState.UNKNOWN)
+
+    async def _stop_with_store(
+        self, stop: Stop, node: str, cluster: Cluster | None, store: SharedStore
+    ) -> Receipt:
+        receipt = None
+        if cluster is not None:
+            try:
+                receipt = await _relay_once(stop, node, cluster, HEAD_START)
+            except BaseException:
+                # The frame may sit in a dead link, and the stop must outlive its caller.
+                self._tasks.start_soon(_store_quietly, stop, store)
+                raise
+            if receipt is not None and stop.settled_by(receipt):
+                return receipt
+        delivered = receipt is not None
+        try:
+            found = await store.stop(stop.turn_id, stop.reason, stop.force, stop.by)
+        except StoreUnavailable:
+            if cluster is None:
+                return stop.receipt(ReceiptState.UNREACHABLE)
+            return await _stop_with_relay(stop, node, cluster, delivered)
+        return await _follow_in_store(stop, store, found, delivered)
+
+    @enable_ki_protection
+    async def stop_key(self, key: str, stop: Stop) -> list[Receipt]:
+        """Stop the holder of ``key`` and its queue. ``stop`` is a template without an id."""
+        runner, store = self.runner, self.runner.shared
+        found = (local.live_turn(runner, id, stop.by) for id in runner.store.local_turns(key))
+        runs = {run.id: run for run in found if run is not None}
+        for run in runs.values():
+            run.stop(stop.reason, force=stop.force)
+        # The store hears of this before it hears of any release that the stops cause.
+        stored = (
+            [] if store is None else await store.stop_key(key, stop.reason, stop.force, stop.by)
+        )
+        receipts: dict[str, Receipt] = {}
+
+        async def follow(turn_id: str) -> None:
+            receipts[turn_id] = await self.stop(attrs.evolve(stop, turn_id=turn_id))
+
+        async with trio.open_nursery() as nursery:
+            for turn_id in stored:
+                if turn_id not in runs:
+                    nursery.start_soon(follow, turn_id)
+            for run in runs.values():
+                receipts[run.id] = await _report(run, stop.wait)
+        return [receipts[turn_id] for turn_id in dict.fromkeys([*stored, *runs])]
+
+    async def send(self, turn_id: str, message: object, by: Requester) -> bool:
+        message, size = snapshot(message)
+        await trio.lowlevel.checkpoint()
+        if (node := self.other_node(turn_id)) is None:
+            return local.deliver(self.runner, turn_id, message, size, by)
+        if (cluster := self.relay_for(turn_id, by)) is None:
+            return False
+        request = {"type": "send", "turn": turn_id, "message": message}
+        until = trio.current_time() + PATIENCE
+        if (exchange := await cluster.exchanges.ask_when_possible(node, request, until)) is None:
+            return False
+        with exchange:
+            answer = await exchange.reply("answer", within=ANSWER_TIMEOUT)
+        if answer is None:
+            raise Unreachable("the turn's node did not answer: the message may have arrived")
+        return bool(answer["ok"])
+
+
+async def _report(run: Run, wait: bool) -> Receipt:
+    if wait and not run.waits_for_caller():
+        return await local.final_receipt(run)
+    receipt = local.receipt_now(run)
+    # A turn that has stopped itself is cancelled by now, and should still get its receipt.
+    await trio.lowlevel.cancel_shielded_checkpoint()
+    return receipt
+
+
+async def _relay_once(stop: Stop, node: str, cluster: Cluster, within: float) -> Receipt | None:
+    """Send the stop if there is a route, and return the last receipt that came back."""
+    request = {"type": "stop", "turn": stop.turn_id, "reason": stop.reason, "force": stop.force}
+    if (exchange := cluster.exchanges.ask(node, request)) is None:
+        return None
+    receipt = None
+    with exchange:
+        while reply := await exchange.reply("receipt", within=within):
+            status = reply["status"] and Status(reply["status"])
+            receipt = Receipt(stop.turn_id, ReceiptState(reply["state"]), status)
+            if stop.settled_by(receipt):
+                break
+            within = float("inf")  # The link's pings bound this.
+    return receipt
+
+
+async def _stop_with_relay(stop: Stop, node: str, cluster: Cluster, delivered: bool) -> Receipt:
+    until = trio.current_time() + PATIENCE
+    while (left := until - trio.current_time()) > 0:
+        if (receipt := await _relay_once(stop, node, cluster, left)) is not None:
+            if stop.settled_by(receipt):
+                return receipt
+            delivered, until = True, trio.current_time() + PATIENCE
+        with trio.move_on_at(until):
+            await cluster.mesh.changes.until(lambda: cluster.mesh.route(node))
+    return stop.receipt(ReceiptState.STOPPING if delivered else ReceiptState.UNREACHABLE)
+
+
+async def _store_quietly(stop: Stop, store: SharedStore) -> None:
+    with contextlib.suppress(StoreUnavailable):
+        await store.stop(stop.turn_id, stop.reason, stop.force, stop.by)
+
+
+async def _follow_in_store(
+    stop: Stop, store: SharedStore, found: Whereabouts | None, delivered: bool
+) -> Receipt:
+    until, pause = trio.current_time() + PATIENCE, 0.002
+    while found is not None:
+        if found.state is State.ENDED:
+            return Receipt(stop.turn_id, ReceiptState.ENDED, found.status)
+        if found.state is State.ABANDONED and found.node_alive:
+            return stop.receipt(ReceiptState.ABANDONED)
+        delivered |= found.state in (State.STOPPING, State.FINALIZING)
+        so_far = stop.receipt(ReceiptState.STOPPING if delivered else ReceiptState.PENDING)
+        hopeful = (delivered and found.node_alive) or trio.current_time() < until
+        if not (stop.wait and hopeful):
+            return so_far
+        await trio.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+        try:
+            found = await store.find(stop.turn_id, stop.by)
+        except StoreUnavailable:
+            return so_far
+    return stop.receipt(ReceiptState.UNKNOWN)

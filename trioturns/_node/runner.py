@@ -1,0 +1,212 @@
+"""The turns of one node: the table of live ones, and what they and the store call on."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import trio
+
+from .._core.calls import Call
+from .._core.crashes import LOGGER, describe
+from .._core.ending import Ending
+from .._core.lifecycle import EventKind, Reason, State, Status
+from .._core.loop import Changes, Loop, Timer
+from .._core.money import Pricer
+from .._core.run import Run
+from .._core.task import call_on_end
+from .._store.protocol import SharedStore, Store, TurnInfo
+from .admission import Admission
+from .events import EventBus, TurnEvent
+from .ids import TurnIds
+from .recent import RecentTurns
+
+
+class Runner:
+    """The `Host` of the node's turns, and the `Client` of its store."""
+
+    store: Store
+    #: The same store, if other nodes can see it.
+    shared: SharedStore | None = None
+    #: A shielded nursery. Nothing but a stop cancels a turn.
+    tasks: trio.Nursery
+    interrupt: Callable[[BaseException], None]
+
+    def __init__(
+        self,
+        name: str,
+        ids: TurnIds,
+        on_end: Callable[[Ending[Any]], object] | None,
+        pricer: Pricer,
+    ) -> None:
+        self.name = name
+        self.ids = ids
+        self.on_end = on_end
+        self.loop = Loop()
+        self.bus = EventBus()
+        self.recent = RecentTurns(self.loop)
+        self.admission = Admission(self)
+        self.live: dict[str, Run] = {}
+        self.held: set[Run] = set()
+        self.endings: collections.Counter[Status] = collections.Counter()
+        self.escalated = self.abandoned = 0
+        self.closing = False
+        self.lost_at = math.inf
+        self._pricer = pricer
+        self._lease_timer: Timer | None = None
+        self._recovering: set[str] = set()
+        self._emptied = Changes()
+
+    def describe(self, run: Run) -> TurnInfo:
+        options = run.options
+        return TurnInfo(
+            id=run.id,
+            node=self.name,
+            state=run.state,
+            age=self.loop.now() - run.registered_at,
+            keys=options.keys,
+            owner=options.owner,
+            lane=options.lane,
+            tags=options.tags,
+        )
+
+    def turns(self, key: str | None, owner: str | None) -> list[TurnInfo]:
+        ids = self.live if key is None else self.store.local_turns(key)
+        runs = filter(None, map(self.live.get, ids))
+        return [
+            self.describe(run)
+            for run in runs
+            if run.state is not State.REGISTERING and owner in (None, run.options.owner)
+        ]
+
+    def stop_all(self, reason: Reason, *, force: bool = False) -> None:
+        """Stop every turn. Children hear it from their parents, whose steps shelter them."""
+        for run in list(self.live.values()):
+            if run.elder is None or run.elder.host is not self:
+                run.stop(reason, force=force)
+
+    def forget(self, run: Run) -> None:
+        del self.live[run.id]
+        if not self.live:
+            self._emptied.notify()
+
+    async def wait_until_empty(self) -> None:
+        await self._emptied.until(lambda: not self.live and not self._recovering)
+
+    # What turns call
+
+    def announce(self, run: Run, kind: EventKind) -> None:
+        if kind is EventKind.ABANDONED:
+            self.held.add(run)
+            self.abandoned += not run.books().abandoned
+            self.store.note(run)
+        elif kind is EventKind.STOPPING:
+            self.store.note(run)
+        if self.bus.subscribers or self.bus.forward:
+            event = TurnEvent(
+                kind=kind,
+                turn_id=run.id,
+                node=self.name,
+                keys=run.options.keys,
+                reason=run.signal.reason if kind is EventKind.STOPPING else None,
+                status=None if run.ending is None else run.ending.status,
+            )
+            self.bus.publish(event)
+
+    def withdraw(self, run: Run) -> None:
+        self.admission.withdraw(run)
+
+    def release(self, run: Run, ending: Ending[Any]) -> None:
+        self.store.release(ending, self._released)
+
+    def _released(self, ending: Ending[Any]) -> None:
+        run = self.live[ending.turn_id]
+        self.admission.leave(run)
+        self.held.discard(run)
+        self.endings[ending.status] += 1
+        self.escalated += ending.escalated
+        self.recent.add(ending)
+        self.forget(run)
+        run.end(ending)
+
+    def back_off(self, run: Run, seconds: float) -> None:
+        for turn in run.lineage():
+            if turn.options.lane is not None and turn.host is self:
+                return self.admission.gates[turn.options.lane].back_off(seconds)
+
+    def note_commit(self, run: Run) -> None:
+        self.store.note(run, committed=True)
+
+    async def fence(self, run: Run) -> int | None:
+        return await self.store.fence(run) if run.id in self.live else None
+
+    async def open_call(self, run: Run, call: Call) -> Call | None:
+        row = self._priced(call)
+        return row if await self.store.open_call(row, run.options.owner) else None
+
+    def settle_call(self, run: Run, call: Call, sent: bool) -> Call:
+        row = self._priced(call)
+        self.store.settle_call(row, run.options.owner, sent)
+        return row
+
+    def _priced(self, call: Call) -> Call:
+        try:
+            return attrs.evolve(call, cost=self._pricer(call))
+        except Exception as error:
+            LOGGER.error("the prices function raised %s", describe(error))
+            return attrs.evolve(call, cost=None)
+
+    # What the store calls
+
+    def keys_granted(self, turn_id: str) -> None:
+        if (run := self.live.get(turn_id)) is not None:
+            self.admission.keys_granted(run)
+
+    def slot_granted(self, turn_id: str) -> None:
+        if (run := self.live.get(turn_id)) is not None and run.options.lane is not None:
+            self.admission.gates[run.options.lane].grant(run)
+
+    def stop_requested(self, turn_id: str, reason: Reason, force: bool) -> None:
+        if (run := self.live.get(turn_id)) is not None:
+            run.stop(reason, force=force)
+
+    def lease_renewed(self, lost_at: float) -> None:
+        if self.loop.now() >= self.lost_at:
+            self.lease_lost()  # The timer is late, as after a pause.
+        self.lost_at = lost_at
+        self.loop.cancel(self._lease_timer)
+        self._lease_timer = self.loop.call_at(lost_at, self.lease_lost)
+
+    def lease_lost(self) -> None:
+        runs = [run for run in self.live.values() if run.state is not State.REGISTERING]
+        if any(not run.signal.stopped for run in runs):
+            LOGGER.warning("node %s could not renew its lease: stopping its turns", self.name)
+        for run in runs:
+            if run.elder is None or run.elder.host is not self:
+                run.stop(Reason.LOST)
+
+    def recover(self, ending: Ending[Any]) -> None:
+        if ending.turn_id not in self._recovering:
+            self._recovering.add(ending.turn_id)
+            self.tasks.start_soon(self._recover, ending)
+
+    async def _recover(self, ending: Ending[Any]) -> None:
+        if self.on_end is not None:
+            await call_on_end(self, ending, None)
+        self.store.release(ending, self._recovered)
+
+    def _recovered(self, ending: Ending[Any]) -> None:
+        self._recovering.remove(ending.turn_id)
+        self._emptied.notify()
+        self.endings[ending.status] += 1
+        event = TurnEvent(
+            kind=EventKind.FINISHED,
+            turn_id=ending.turn_id,
+            node=self.name,
+            keys=ending.keys,
+            status=ending.status,
+        )
+        self.bus.publish(event)

@@ -1,0 +1,246 @@
+"""Answering other nodes. They have checked ``by=`` already, where the request was made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final, Protocol
+
+import attrs
+import trio
+
+from .._core.ending import Receipt, ReceiptState
+from .._core.lifecycle import Reason
+from .._core.mailbox import snapshot
+from .._core.run import Run
+from .._relay import frames
+from .._relay.frames import Frame, ProtocolError
+from .._relay.link import BATCH_BYTES
+from .._relay.mesh import Route
+from .._store.protocol import SYSTEM, TurnInfo
+from . import local
+from .events import TurnEvent
+from .runner import Runner
+from .statistics import NodeStatistics
+
+MAX_STANDING_REQUESTS: Final = 100_000  # Of one node.
+ACK_BYTES: Final = 64 << 10  # A watcher confirms each time that it has read this much,
+UNCONFIRMED_ACKS: Final = 4  # and gets nothing more while it is this far behind.
+
+
+class Standing(Protocol):
+    """A request that stays open until it is cancelled, done or cut off."""
+
+    route: Route
+
+    def close(self) -> None: ...
+
+
+class Server:
+    def __init__(
+        self, runner: Runner, tasks: trio.Nursery, statistics: Callable[[], NodeStatistics]
+    ) -> None:
+        self._runner = runner
+        self._tasks = tasks
+        self._statistics = statistics
+        self._standing: dict[str, dict[int, Standing]] = {}
+        self._subscribers: set[_Subscriber] = set()
+        self._handlers = {
+            "stop": self._stop,
+            "send": self._send,
+            "watch": self._watch,
+            "more": self._more,
+            "subscribe": self._subscribe,
+            "cancel": self._cancel,
+            "list": self._list,
+            "inspect": self._inspect,
+        }
+
+    def receive(self, route: Route, request: Frame) -> None:
+        if (handler := self._handlers.get(request["type"])) is None:
+            raise ProtocolError("the peer began a second handshake")
+        handler(route, request)
+
+    def routes_lost(self, lost: Callable[[Route], bool]) -> None:
+        for node, requests in list(self._standing.items()):
+            for number in [number for number, found in requests.items() if lost(found.route)]:
+                self.end(node, number)
+
+    def _keep(self, number: int, standing: Standing) -> None:
+        node = standing.route.node
+        self.end(node, number)
+        requests = self._standing.setdefault(node, {})
+        if len(requests) >= MAX_STANDING_REQUESTS:
+            raise ProtocolError("the peer has too many open requests")
+        requests[number] = standing
+
+    def end(self, node: str, number: int) -> None:
+        requests = self._standing.get(node, {})
+        if (standing := requests.pop(number, None)) is not None:
+            standing.close()
+            if not requests:
+                del self._standing[node]
+
+    def _cancel(self, route: Route, request: Frame) -> None:
+        self.end(route.node, request["id"])
+
+    def _stop(self, route: Route, request: Frame) -> None:
+        number, run = request["id"], self._runner.live.get(request["turn"])
+        if run is None:
+            receipt = local.late_receipt(self._runner, request["turn"], SYSTEM)
+            return _send_receipt(route, number, receipt)
+        run.stop(Reason(request["reason"]), force=request["force"])
+        waiter = _Waiter(route)
+        self._keep(number, waiter)
+        self._tasks.start_soon(self._report_on, run, waiter, number)
+
+    async def _report_on(self, run: Run, waiter: _Waiter, number: int) -> None:
+        with waiter.scope:
+            await trio.lowlevel.checkpoint()  # The turn hears its stop before we answer.
+            receipt = local.receipt_now(run)
+            _send_receipt(waiter.route, number, receipt)
+            if receipt.state is ReceiptState.STOPPING:
+                _send_receipt(waiter.route, number, await local.final_receipt(run))
+            self.end(waiter.route.node, number)
+
+    def _send(self, route: Route, request: Frame) -> None:
+        try:
+            message, size = snapshot(request["message"])
+        except ValueError:
+            raise ProtocolError("a message for a turn was too large") from None
+        delivered = local.deliver(self._runner, request["turn"], message, size, SYSTEM)
+        route.send({"type": "answer", "re": request["id"], "ok": delivered})
+
+    def _watch(self, route: Route, request: Frame) -> None:
+        emitted = local.emitted_by(self._runner, request["turn"], SYSTEM)
+        if emitted is None or request["after"] > len(emitted.values):
+            why = "unknown"
+            if emitted is not None:
+                why = "ended" if emitted.has_reached(request["after"]) else "gap"
+            return route.send({"type": "refusal", "re": request["id"], "why": why})
+        feed = _Feed(self, route, request["id"], emitted, request["after"])
+        self._keep(request["id"], feed)
+        feed.start()
+
+    def _more(self, route: Route, request: Frame) -> None:
+        feed = self._standing.get(route.node, {}).get(request["id"])
+        if isinstance(feed, _Feed):
+            feed.confirm()
+
+    def _subscribe(self, route: Route, request: Frame) -> None:
+        subscriber = _Subscriber(route, request["id"], self._unsubscribe)
+        self._keep(request["id"], subscriber)
+        self._subscribers.add(subscriber)
+        self._runner.bus.forward = self._forward
+        route.send({"type": "answer", "re": request["id"], "ok": True})
+
+    def _unsubscribe(self, subscriber: _Subscriber) -> None:
+        self._subscribers.remove(subscriber)
+        if not self._subscribers:
+            self._runner.bus.forward = None
+
+    def _forward(self, event: TurnEvent) -> None:
+        frame = {
+            "type": "event",
+            "kind": event.kind,
+            "turn": event.turn_id,
+            "node": event.node,
+            "keys": event.keys,
+            "reason": event.reason,
+            "status": event.status,
+        }
+        for subscriber in self._subscribers:
+            subscriber.route.send(frame | {"re": subscriber.number})
+
+    def _list(self, route: Route, request: Frame) -> None:
+        turns = self._runner.turns(request["key"], request["owner"])
+        for start in range(0, len(turns) or 1, 100):
+            page = [_turn_fields(turn) for turn in turns[start : start + 100]]
+            last = start + 100 >= len(turns)
+            route.send({"type": "turns", "re": request["id"], "turns": page, "last": last})
+
+    def _inspect(self, route: Route, request: Frame) -> None:
+        statistics = attrs.asdict(self._statistics(), dict_factory=dict)
+        route.send({"type": "statistics", "re": request["id"], "statistics": statistics})
+
+
+def _turn_fields(turn: TurnInfo) -> Frame:
+    return attrs.asdict(turn, recurse=False) | {"tags": dict(turn.tags)}
+
+
+def _send_receipt(route: Route, number: int, receipt: Receipt) -> None:
+    route.send({"type": "receipt", "re": number, "state": receipt.state, "status": receipt.status})
+
+
+@attrs.define(eq=False)
+class _Waiter:
+    route: Route
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+    def close(self) -> None:
+        self.scope.cancel()
+
+
+@attrs.define(eq=False)
+class _Subscriber:
+    route: Route
+    number: int
+    _on_close: Callable[[_Subscriber], None]
+
+    def close(self) -> None:
+        self._on_close(self)
+
+
+class _Feed:
+    """One remote watcher. It is a position in the turn's values, and buffers none of them."""
+
+    def __init__(
+        self, server: Server, route: Route, number: int, emitted: local.Emitted, after: int
+    ) -> None:
+        self.route = route
+        self._server = server
+        self._number = number
+        self._emitted = emitted
+        self._sent = after
+        self._bytes_since_ack = self._unconfirmed = 0
+        self._closed = False
+        self._head = frames.encode(route.address({"type": "values", "re": number}))[:-1]
+
+    def start(self) -> None:
+        if self._emitted.run is not None:
+            self._emitted.run.books().mailbox.listeners.add(self._wake)
+        self._wake()  # Even an empty first frame tells the watcher that the turn is known.
+
+    def close(self) -> None:
+        self._closed = True
+        if self._emitted.run is not None:
+            self._emitted.run.books().mailbox.listeners.discard(self._wake)
+
+    def confirm(self) -> None:
+        self._unconfirmed = max(0, self._unconfirmed - 1)
+        if self._emitted.has_reached(self._sent + 1):
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._unconfirmed < UNCONFIRMED_ACKS:
+            self.route.link.offer(self._next_frame)
+
+    def _next_frame(self) -> str | None:
+        if self._closed or self._unconfirmed >= UNCONFIRMED_ACKS:
+            return None
+        values, after = self._emitted.values, self._sent
+        encoded: list[str] = []
+        size = 0
+        while self._sent < len(values) and size < BATCH_BYTES:
+            encoded.append(frames.encode(values[self._sent]))
+            size += len(encoded[-1]) + 1
+            self._sent += 1
+        tail = ""
+        self._bytes_since_ack += size + 64
+        if self._bytes_since_ack >= ACK_BYTES:
+            self._bytes_since_ack, self._unconfirmed, tail = 0, self._unconfirmed + 1, ',"ack":true'
+        if self._sent < len(values):
+            self._wake()
+        elif (status := self._emitted.status) is not None:
+            tail += f',"status":"{status}"'
+            self._server.end(self.route.node, self._number)
+        return f'{self._head},"after":{after},"values":[{",".join(encoded)}]{tail}}}'

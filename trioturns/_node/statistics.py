@@ -1,0 +1,66 @@
+"""A node's counts, here and as they cross the relay."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from .._core.lifecycle import Status
+from .._relay.health import LinkStatistics
+from .lanes import LaneStatistics
+from .runner import Runner
+
+T = TypeVar("T", bound=attrs.AttrsInstance)
+
+
+@attrs.frozen(kw_only=True)
+class NodeStatistics:
+    """What one node is doing now, and has done since it opened."""
+
+    name: str
+    #: Turns that were admitted and have not ended, apart from the `held` ones.
+    running: int
+    #: Turns that wait for a go-ahead, keys or a slot.
+    queued: int
+    #: Abandoned turns, which keep their keys and slots.
+    held: int
+    #: In total, the turns whose processes needed SIGKILL.
+    escalated: int
+    #: In total, the turns that were abandoned.
+    abandoned: int
+    #: In total, the turns that ended with each status.
+    endings: Mapping[Status, int]
+    lanes: Mapping[str, LaneStatistics] = attrs.field(repr=False)
+    links: tuple[LinkStatistics, ...]
+
+
+def gather(runner: Runner, links: tuple[LinkStatistics, ...]) -> NodeStatistics:
+    admitted = runner.admission.admitted
+    return NodeStatistics(
+        name=runner.name,
+        running=admitted - len(runner.held),
+        queued=len(runner.live) - admitted,
+        held=len(runner.held),
+        escalated=runner.escalated,
+        abandoned=runner.abandoned,
+        endings=runner.endings.copy(),
+        lanes={name: gate.statistics() for name, gate in runner.admission.gates.items()},
+        links=links,
+    )
+
+
+def record_from(kind: type[T], fields: Mapping[str, Any], **converted: object) -> T:
+    """Build a record from a checked frame, leaving out fields that a newer peer added."""
+    return kind(**{field.name: fields[field.name] for field in attrs.fields(kind)} | converted)
+
+
+def statistics_from(fields: Mapping[str, Any]) -> NodeStatistics:
+    return record_from(
+        NodeStatistics,
+        fields,
+        endings={status: fields["endings"].get(status, 0) for status in Status},
+        lanes={name: record_from(LaneStatistics, lane) for name, lane in fields["lanes"].items()},
+        links=tuple(record_from(LinkStatistics, link) for link in fields["links"]),
+    )

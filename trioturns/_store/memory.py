@@ -1,0 +1,102 @@
+"""The store of a node on its own. It uses no thread, and never waits."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Final
+
+from .._core.calls import Accuracy, Call
+from .._core.ending import Ending
+from .._core.lifecycle import Reason
+from .._core.money import Totals, Usage
+from .keys import KeyQueues, can_take, holders_after
+from .protocol import Client, Entry
+
+#: Older rows live on only in the totals of their owner.
+MAX_ROWS: Final = 100_000
+
+
+class MemoryStore:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._keys = KeyQueues()
+        self._displacers: dict[str, str] = {}
+        self._fence = 0
+        self._open: dict[str, tuple[Call, str | None]] = {}
+        self._settled: deque[tuple[Call, str | None]] = deque()
+        self._totals: dict[str | None, dict[Accuracy, Totals]] = {}
+        self._forgotten_until = -1.0
+
+    async def register(self, turn: Entry, *, wait: bool, eager: bool, take_slot: bool) -> bool:
+        if not turn.options.keys:
+            return True
+        granted = can_take(turn.options, wait, self._keys.head_of)
+        self._keys.join(turn.id, turn.options.keys)
+        return granted
+
+    def displace(self, turn: Entry) -> None:
+        key = self._displacers[turn.id] = turn.options.keys[0]
+        ahead = []
+        for turn_id in self._keys.ahead_of(turn.id, key):
+            ahead.append(turn_id)
+            if self._displacers.get(turn_id) == key:
+                break  # It has stopped all those ahead of it.
+        for turn_id in ahead:
+            self._client.stop_requested(turn_id, Reason.REPLACED, False)
+
+    def begin(self, turn: Entry, then: Callable[[Any], None]) -> None:
+        then(turn)
+
+    def note(self, turn: Entry, *, committed: bool = False) -> None:
+        pass
+
+    def release(self, ending: Ending[Any], then: Callable[[Ending[Any]], None]) -> None:
+        if ending.keys:
+            self._displacers.pop(ending.turn_id, None)
+            if self._keys.leave(ending.turn_id, ending.keys):
+                for turn_id in list(holders_after(ending.keys, self._keys.head_of)):
+                    self._client.keys_granted(turn_id)
+        then(ending)
+
+    async def fence(self, turn: Entry) -> int | None:
+        self._fence += 1
+        return self._fence
+
+    def local_turns(self, key: str) -> list[str]:
+        return self._keys.turns(key)
+
+    async def open_call(self, call: Call, owner: str | None) -> bool:
+        self._open[call.id] = call, owner
+        return True
+
+    def settle_call(self, call: Call, owner: str | None, sent: bool) -> None:
+        del self._open[call.id]
+        if sent:
+            self._settled.append((call, owner))
+        if len(self._settled) > MAX_ROWS:
+            old, its_owner = self._settled.popleft()
+            _add(self._totals.setdefault(its_owner, {}), old)
+            self._forgotten_until = max(self._forgotten_until, old.started_at)
+
+    async def usage(self, owner: str | None, since: float | None) -> Usage:
+        parts: dict[Accuracy, Totals] = {}
+        if since is None:
+            for its_owner, totals in self._totals.items():
+                for accuracy, total in totals.items():
+                    if owner in (None, its_owner):
+                        parts[accuracy] = total.plus(parts.get(accuracy, Totals()))
+        elif since <= self._forgotten_until:
+            raise ValueError(
+                f"the memory store keeps the times of only its last {MAX_ROWS} calls: "
+                "leave out since=, or use a SQLite or PostgreSQL store"
+            )
+        for call, its_owner in itertools.chain(self._settled, self._open.values()):
+            if owner in (None, its_owner) and (since is None or call.started_at >= since):
+                _add(parts, call)
+        return Usage.from_parts(parts)
+
+
+def _add(parts: dict[Accuracy, Totals], call: Call) -> None:
+    parts[call.accuracy] = Totals.of(call).plus(parts.get(call.accuracy, Totals()))
