@@ -1,0 +1,266 @@
+"""git for turns: commands that never prompt or linger, and worktrees that clean up."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import Final
+
+import trio
+
+import trioturns
+from trioturns import lowlevel
+
+__all__ = ["GitError", "run", "worktree"]
+
+MAX_OUTPUT: Final = 256 << 20
+
+_PREFIX: Final = "trioturns-worktree-"
+
+#: Each of these would run a program of the repository's, or leave one running.
+_SETTINGS: Final = {
+    "core.hooksPath": os.devnull,
+    "core.fsmonitor": "false",
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+    "credential.interactive": "false",
+}
+_FIXED_VARIABLES: Final = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_EDITOR": "false",
+    "GIT_SEQUENCE_EDITOR": "false",
+    "GIT_MERGE_AUTOEDIT": "no",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GCM_INTERACTIVE": "never",
+    "SSH_ASKPASS_REQUIRE": "never",
+}
+#: What git needs to be the user's git. GIT_DIR and its like would point it elsewhere.
+_PASSED_ON: Final = (
+    "SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSL_", "GIT_PROXY_", "GIT_CONFIG_", "GIT_AUTHOR_",
+    "GIT_COMMITTER_", "GIT_ASKPASS", "GIT_EXEC_PATH", "GIT_ALLOW_PROTOCOL", "XDG_CONFIG_HOME",
+    "SSL_CERT_", "CURL_CA_BUNDLE", "GNUPGHOME", "EMAIL", "HTTP_PROXY", "HTTPS_PROXY",
+    "ALL_PROXY", "NO_PROXY",
+)  # fmt: skip
+
+
+class GitError(subprocess.CalledProcessError):
+    """git failed. What it said is in ``stderr``, and not in the text of the exception."""
+
+    def __str__(self) -> str:
+        return f"git exited with status {self.returncode}: its message is in .stderr"
+
+    def __repr__(self) -> str:
+        return f"GitError(returncode={self.returncode})"
+
+
+def _environment() -> dict[str, str]:
+    theirs = {
+        name: value for name, value in os.environ.items() if name.upper().startswith(_PASSED_ON)
+    }
+    return lowlevel.default_environment() | theirs | _FIXED_VARIABLES
+
+
+async def run(
+    *args: str | os.PathLike[str],
+    cwd: str | os.PathLike[str],
+    must_finish: bool = False,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """Run git in ``cwd``, and return its output, unstripped, as UTF-8 text.
+
+    Hooks, fsmonitor, prompts and background maintenance are off. The user's configuration,
+    SSH agent and proxy settings apply, and ``env`` adds to those. Pass ``must_finish=True``
+    for a command that writes to a shared repository. Raises `GitError` if git fails.
+    """
+    with trioturns.must_finish() if must_finish else contextlib.nullcontext():
+        return (await _run(*args, cwd=cwd, env=env)).decode(errors="replace")
+
+
+async def _run(
+    *args: str | os.PathLike[str], cwd: str | os.PathLike[str], env: Mapping[str, str] | None = None
+) -> bytes:
+    settings = [part for name, value in _SETTINGS.items() for part in ("-c", f"{name}={value}")]
+    done = await trioturns.run_command(
+        ["git", *settings, *args],
+        cwd=cwd,
+        env={**_environment(), **(env or {})},
+        check=False,
+        max_output=MAX_OUTPUT,
+    )
+    if done.returncode:
+        texts = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
+        raise GitError(done.returncode, ["git", *args], *texts)
+    if done.truncated:
+        raise OSError(errno.EFBIG, f"git printed over {MAX_OUTPUT >> 20} MiB: use open_command")
+    return done.stdout
+
+
+async def worktree(repo: str | os.PathLike[str], rev: str = "HEAD") -> Path:
+    """Check ``rev`` out, detached, in a temporary worktree of ``repo``, and return its path.
+
+    A finalizer removes it, however the turn ends. If the application is killed first, the
+    next call for the same repository does. Raises `ValueError` if ``repo`` is no
+    repository or ``rev`` no commit, and `RuntimeError` outside a turn.
+    """
+    if not isinstance(rev, str):
+        raise TypeError(f"rev must be a str, not {type(rev).__name__}")
+    return await lowlevel.run_on_node(_worktree, Path(repo).absolute(), rev.strip())
+
+
+async def _worktree(repo: Path, rev: str) -> Path:
+    try:
+        trioturns.current_turn()
+    except RuntimeError:
+        raise RuntimeError("git.worktree needs a turn, whose end removes the worktree") from None
+    store, commit = await _resolve(repo, rev)
+    # Only the registration is a shared write. The checkout, which can be long, is not.
+    async with _exclusive(store):
+        with trioturns.must_finish():
+            home = _Home.create(store)
+            trioturns.defer(home.remove)
+            await _run("worktree", "add", "--detach", "--no-checkout", home.tree, commit, cwd=store)
+    await _reclaim(store)
+    await _run("reset", "--hard", "--quiet", "--no-recurse-submodules", cwd=home.tree)
+    return home.tree
+
+
+async def _resolve(repo: Path, rev: str) -> tuple[Path, str]:
+    """Return the repository's shared git directory, and the commit that ``rev`` names."""
+    try:
+        found = await _run("rev-parse", "--git-common-dir", cwd=repo)
+    except GitError as error:
+        raise ValueError(
+            "repo is not a git repository that this user may use: pass the path of a clone"
+        ) from error
+    try:
+        commit = await _run("rev-parse", "--verify", "--end-of-options", rev, cwd=repo)
+        peeled = commit.decode().strip() + "^{commit}"
+        commit = await _run("rev-parse", "--verify", "--end-of-options", peeled, cwd=repo)
+    except GitError as error:
+        raise ValueError("rev names no commit in the repository: fetch it first") from error
+    return (repo / os.fsdecode(found.removesuffix(b"\n"))).resolve(), commit.decode().strip()
+
+
+def _try_lock(folder: Path) -> int | None:
+    """Lock a directory itself. That leaves no file, and ends with the process that holds it."""
+    import fcntl
+
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BaseException as error:
+        os.close(fd)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return fd
+
+
+def _unlock(fd: int) -> None:
+    import fcntl
+
+    fcntl.flock(fd, fcntl.LOCK_UN)  # A fork may share the descriptor.
+    os.close(fd)
+
+
+@contextlib.asynccontextmanager
+async def _exclusive(store: Path) -> AsyncIterator[None]:
+    """git fails if it reads a worktree's entry while another git makes or removes it."""
+    pause = 0.001
+    while (fd := _try_lock(store)) is None:
+        await trio.sleep(pause)
+        pause = min(pause * 1.5, 0.02)
+    try:
+        yield
+    finally:
+        _unlock(fd)
+
+
+class _Home:
+    """A temporary directory with one worktree in it. It is locked while a turn owns it."""
+
+    def __init__(self, store: Path, folder: Path, lock: int | None) -> None:
+        self._store = store
+        self._folder = folder
+        self._lock = lock
+        # git names the worktree's entry after this, so the entry tells whose it is.
+        self.tree = folder / folder.name
+        self._entry = store / "worktrees" / folder.name
+
+    @classmethod
+    def create(cls, store: Path) -> _Home:
+        """The caller holds the repository's lock, so `_reclaim` can't see it unlocked."""
+        folder = Path(tempfile.mkdtemp(prefix=_prefix_for(store))).resolve()
+        return cls(store, folder, _try_lock(folder))
+
+    async def remove(self) -> None:
+        try:
+            # The entry goes last, so that a crash in between leaves a trail to follow.
+            await trioturns.run_in_thread(_remove_tree, self._folder)
+            if self._entry.exists():
+                async with _exclusive(self._store):
+                    _remove_tree(self._entry)
+                    with contextlib.suppress(OSError):
+                        self._entry.parent.rmdir()
+        finally:
+            if self._lock is not None:
+                _unlock(self._lock)
+
+
+def _prefix_for(store: Path) -> str:
+    status = store.stat()
+    return f"{_PREFIX}{status.st_dev:x}-{status.st_ino:x}-"
+
+
+async def _reclaim(store: Path) -> None:
+    """Remove this user's worktrees of the repository whose application has died."""
+    while True:
+        async with _exclusive(store):
+            orphan = next(_orphans(store), None)
+        if orphan is None:
+            return
+        try:
+            with trioturns.finalizer():
+                await orphan.remove()
+                continue
+        except OSError:
+            pass
+        return
+
+
+def _orphans(store: Path) -> Iterator[_Home]:
+    temporary = Path(tempfile.gettempdir())
+    folders = {folder.name: folder for folder in temporary.glob(f"{_prefix_for(store)}*")}
+    for entry in (store / "worktrees").glob(f"{_PREFIX}*"):
+        folders.setdefault(entry.name, temporary / entry.name)
+        with contextlib.suppress(OSError):
+            named = Path(os.fsdecode((entry / "gitdir").read_bytes().removesuffix(b"\n")))
+            folder = (entry / named).resolve().parent.parent
+            if folder.name == entry.name:
+                folders[entry.name] = folder
+    for folder in folders.values():
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(folder):
+                yield _Home(store, folder, None)
+            elif folder.lstat().st_uid == os.geteuid() and (lock := _try_lock(folder)):
+                yield _Home(store, folder, lock)
+
+
+def _remove_tree(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except FileNotFoundError:
+        pass
+    except PermissionError:  # Builds leave read-only directories.
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                if not path.is_symlink():
+                    path.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder)
