@@ -1,0 +1,219 @@
+"""The one metering transport, under httpx and httpx2 alike."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Final, Self
+
+import anyio
+import anyio.lowlevel
+import trio
+
+import trioturns
+from trioturns import lowlevel
+
+from . import _quiet
+from ._leases import Lease, Network
+from ._requests import ModelRequest, api_of, model_request
+from ._usage import UsageReader
+
+#: The key of a model call's `trioturns.lowlevel.Meter` in ``response.extensions``.
+METER: Final = "trioturns_meter"
+
+_CREDENTIALS: Final = ("authorization", "x-api-key", "api-key")
+
+
+def _was_turned_away(status: int) -> bool:
+    """After another error, such as a gateway's timeout, the model may still have run."""
+    return (300 <= status < 500 and status not in (408, 499)) or status in (503, 529)
+
+
+class Transport:
+    def __init__(self, library: Any, network: Network, finish_on_stop: bool) -> None:
+        self._library = library
+        self._network = network
+        self._finish_on_stop = finish_on_stop
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._network.aclose()
+
+    async def handle_async_request(self, request: Any) -> Any:
+        trioturns.check_stop()
+        for name in _CREDENTIALS:  # A key that was read from a file ends in a newline.
+            if (value := request.headers.get(name)) and value != value.strip():
+                request.headers[name] = value.strip()
+        api = api_of(request.method, request.url.path)
+        call = None if api is None else model_request(api, await request.aread())
+        finish = self._finish_on_stop and call is not None
+        body: _Body = _body_type(self._library)(await self._network.lend(request.url), finish)
+        try:
+            return await body.request(self._library, request, call)
+        except BaseException as error:
+            await body.abort()
+            if not isinstance(error, self._library.LocalProtocolError):
+                raise
+        # h11 quotes the header that it rejects, which may be a credential.
+        raise self._library.LocalProtocolError("the request has an illegal header or length")
+
+
+@functools.cache
+def _body_type(library: Any) -> Any:
+    return type("Body", (_Body, library.AsyncByteStream), {})
+
+
+class _Body:
+    """One exchange, and then its response's stream. Closing it settles everything, once."""
+
+    def __init__(self, lease: Lease, finish_on_stop: bool) -> None:
+        self._lease = lease
+        self._finish_on_stop = finish_on_stop
+        self._on_trio = trio.lowlevel.in_trio_task()
+        self._meter: lowlevel.Meter | None = None
+        self._reader: UsageReader | None = None
+        self._response: Any = None
+        self._chunks: AsyncIterator[bytes] | None = None
+        self._read_ahead: deque[bytes] = deque()
+        self._unregister: Callable[[], None] | None = None
+        self._reading = self._whole = self._closed = False
+
+    async def request(self, library: Any, request: Any, call: ModelRequest | None) -> Any:
+        self._closed_error = library.ReadError
+        self._lease.sent = False
+        if call is not None:
+            self._meter = await lowlevel.open_meter(
+                call.model,
+                max_input_tokens=call.max_input_tokens,
+                max_output_tokens=call.max_output_tokens,
+            )
+        else:
+            trioturns.check_stop()
+        with trioturns.must_finish() if self._finish_on_stop else contextlib.nullcontext():
+            response = self._response = await self._lease.send(request)
+        headers, extensions = response.headers.copy(), dict(response.extensions)
+        self._chunks = aiter(response.stream)
+        if call is not None and self._meter is not None:
+            extensions[METER] = self._meter
+            if _was_turned_away(response.status_code):
+                self._meter.report(input_tokens=0, output_tokens=0)
+            elif response.status_code < 300:
+                streamed = "text/event-stream" in headers.get("content-type", "").lower()
+                self._reader = UsageReader(call, streamed)
+                if headers.pop("content-encoding", None):  # Decode here, and only here.
+                    headers.pop("content-length", None)
+                    self._chunks = response.aiter_bytes()
+        self._unregister = lowlevel.close_with_turn(self._close_for_turn)
+        return library.Response(
+            response.status_code, headers=headers, stream=self, extensions=extensions
+        )
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk = await (self._read_protected() if self._finish_on_stop else self._read())
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
+
+    async def _read(self) -> bytes | None:
+        if self._closed:
+            if self._whole:
+                return None
+            raise self._closed_error("the response was closed before its end")
+        assert self._chunks is not None
+        self._reading, token = True, _quiet.OURS.set(True)
+        try:
+            chunk = await anext(self._chunks, None)
+        except BaseException:
+            self._reading = False
+            await self.abort()
+            raise
+        finally:
+            self._reading = False
+            _quiet.OURS.reset(token)
+        if chunk is None:
+            self._whole = True
+            await self.abort()
+        elif self._reader is not None:
+            self._reader.feed(chunk)
+        return chunk
+
+    async def _read_protected(self) -> bytes | None:
+        """A cancelled read kills the connection, so with ``finish_on_stop`` none is."""
+        await self._finish_if_stopped()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if self._read_ahead:
+            return self._read_ahead.popleft()
+        if self._closed:
+            if not self._whole:
+                trioturns.check_stop()
+            return await self._read()
+        with trioturns.must_finish():
+            return await self._read()
+
+    async def _finish_if_stopped(self) -> None:
+        if self._finish_on_stop and not self._closed and trioturns.current_signal().stopped:
+            with trioturns.finalizer(), contextlib.suppress(Exception):
+                while (chunk := await self._read()) is not None:
+                    self._read_ahead.append(chunk)
+
+    async def aclose(self) -> None:
+        if not self._reading:
+            await self._finish_if_stopped()
+        await self.abort()
+
+    async def _close_for_turn(self) -> None:
+        await (self.aclose() if self._on_trio else trioturns.run_in_asyncio(self.aclose))
+
+    async def abort(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        reusable, token = False, _quiet.OURS.set(True)
+        try:
+            with anyio.move_on_after(1, shield=True), contextlib.suppress(Exception):
+                if self._whole:
+                    await self._response.aclose()
+                    reusable = True
+                else:
+                    await self._lease.cut()
+                    await self._unwind()
+        finally:
+            _quiet.OURS.reset(token)
+            try:
+                self._settle()
+            finally:
+                await self._lease.end(reusable=reusable)
+
+    async def _unwind(self) -> None:
+        """Closing httpx's outer generator would leave its inner ones to the collector.
+
+        With the socket closed, reading on makes them all end at once.
+        """
+        if self._chunks is not None and not self._reading:
+            try:
+                if self._lease.real:
+                    async for chunk in self._chunks:
+                        if self._reader is not None:
+                            self._reader.feed(chunk)
+            finally:
+                await self._response.aclose()
+
+    def _settle(self) -> None:
+        if self._unregister is not None:
+            self._unregister()
+        if self._meter is not None:
+            if self._response is None and not self._lease.sent:
+                self._meter.never_sent()
+            elif self._reader is not None:
+                self._reader.report_to(self._meter, whole=self._whole)
+            self._meter.settle()
