@@ -20,12 +20,12 @@ def _money(value: Amount) -> Decimal:
         amount = Decimal(str(value))
     except InvalidOperation:
         raise ValueError(f"{value!r} is no amount: write a plain number, like '2.50'") from None
-    if not amount.is_finite() or amount < 0:
-        raise ValueError(f"an amount must be finite and not negative, unlike {value!r}")
+    if not amount.is_finite() or not 0 <= amount < 10**12:
+        raise ValueError(f"an amount must be from 0 to a trillion, unlike {value!r}")
     return amount
 
 
-def _optional_money(value: Amount | None) -> Decimal | None:
+def optional_money(value: Amount | None) -> Decimal | None:
     return None if value is None else _money(value)
 
 
@@ -40,8 +40,8 @@ class Price:
 
     input: Decimal = attrs.field(converter=_money)
     output: Decimal = attrs.field(converter=_money)
-    cached_input: Decimal | None = attrs.field(default=None, converter=_optional_money)
-    cache_write: Decimal | None = attrs.field(default=None, converter=_optional_money)
+    cached_input: Decimal | None = attrs.field(default=None, converter=optional_money)
+    cache_write: Decimal | None = attrs.field(default=None, converter=optional_money)
 
     def of(self, call: Call) -> Decimal:
         """Return the cost of ``call``."""
@@ -82,10 +82,15 @@ def pricer(prices: Prices | None) -> Pricer:
 class Budget:
     """What each owner may use. Days and months are UTC."""
 
-    cost_per_day: Decimal | None = attrs.field(default=None, converter=_optional_money)
-    cost_per_month: Decimal | None = attrs.field(default=None, converter=_optional_money)
+    cost_per_day: Decimal | None = attrs.field(default=None, converter=optional_money)
+    cost_per_month: Decimal | None = attrs.field(default=None, converter=optional_money)
     tokens_per_day: int | None = attrs.field(default=None, validator=_optional_count)
     turns_per_day: int | None = attrs.field(default=None, validator=_optional_count)
+
+    @property
+    def limits_cost(self) -> bool:
+        """Whether every model that is called needs a price."""
+        return self.cost_per_day is not None or self.cost_per_month is not None
 
 
 @attrs.frozen(kw_only=True)

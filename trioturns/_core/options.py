@@ -16,6 +16,7 @@ DEFAULT_TIMEOUT: Final = 300.0
 DEFAULT_GRACE: Final = 3.0
 MAX_NAMES: Final = 64  # Keys of one turn; tags of one turn.
 MAX_NAME_LENGTH: Final = 512
+MAX_COUNT: Final = 1 << 44  # So that sums fit a database's integers.
 
 _NO_TAGS: Final[Mapping[str, str]] = types.MappingProxyType({})
 
@@ -114,8 +115,8 @@ def limit(name: str, value: float | None) -> float:
 def count(name: str, value: int, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if not least <= value <= MAX_COUNT:
+        raise ValueError(f"{name} must be at least {least} and at most 2**44, not {value}")
     return value
 
 

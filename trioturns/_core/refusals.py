@@ -19,16 +19,24 @@ class Busy(Refused):
 class LaneFull(Refused):
     """`lane` has no room for another turn."""
 
-    def __init__(self, lane: str, message: str = "too many turns wait in the lane") -> None:
-        super().__init__(message)
+    def __init__(self, lane: str, *, child: bool = False) -> None:
+        super().__init__(
+            "a child turn never waits, and its lane has no free slot"
+            if child
+            else "too many turns wait in the lane"
+        )
         self.lane = lane
 
 
 class OverBudget(Refused):
-    """The owner has reached `limit`, which is the name of a field of `Budget`."""
+    """The owner has reached `limit`, a field of `Budget`. With no owner, that is `None`."""
 
-    def __init__(self, limit: str) -> None:
-        super().__init__(f"the owner has reached the budget's {limit}")
+    def __init__(self, limit: str | None) -> None:
+        super().__init__(
+            "this node has a budget, so every turn needs an owner: pass owner="
+            if limit is None
+            else f"the owner has reached the budget's {limit}"
+        )
         self.limit = limit
 
 

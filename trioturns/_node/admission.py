@@ -12,7 +12,7 @@ from trio.lowlevel import enable_ki_protection
 
 from .._core.lifecycle import Move, State
 from .._core.options import DEFAULTS, IfBusy, Options, check_async
-from .._core.refusals import NodeClosing, Refused
+from .._core.refusals import NodeClosing, OverBudget, Refused
 from .._core.region import Region, current_region
 from .._core.run import Run
 from .._core.task import run_turn_task
@@ -54,7 +54,7 @@ class Admission:
         options: Options,
         eager: bool,
     ) -> Run:
-        """Register a turn. Once it is registered nothing here can be cancelled.
+        """Register a turn. Once it is registered there is no checkpoint here.
 
         The caller must checkpoint first, and then holds the turn before its body runs.
         """
@@ -64,6 +64,8 @@ class Admission:
         elder = None if options.detach else self.elder_in(region)
         if runner.closing and (elder is None or elder.host is not runner):
             raise NodeClosing
+        if runner.needs_owners and options.owner is None and elder is None:
+            raise OverBudget(None)
         if len(runner.live) - self.admitted >= MAX_WAITING:
             raise Refused(f"{MAX_WAITING} turns already wait on this node")
 

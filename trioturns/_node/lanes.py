@@ -86,7 +86,7 @@ class Gate:
         elif self.has_room:
             self._holders.add(run)
         else:
-            raise LaneFull(self.name, "a child turn never waits, and its lane has no free slot")
+            raise LaneFull(self.name, child=True)
         self._enrolled += 1
         return elder is not None and self._lane.shared
 
@@ -183,6 +183,17 @@ class SharedGate(Gate):
     def back_off(self, delay: float) -> None:
         super().back_off(delay)
         self.store.set_lane(self.name, pause=delay)
+
+
+def open_gate(
+    name: str, lane: Lane, loop: Loop, admit: Callable[[Run], None], store: SharedStore | None
+) -> Gate:
+    if store is None or not lane.shared:
+        return Gate(name, lane, loop, admit)
+    gate = SharedGate(name, lane, loop, admit)
+    gate.store = store
+    store.set_lane(name, limit=lane.limit)
+    return gate
 
 
 class LaneControl:

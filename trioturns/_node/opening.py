@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Final
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -22,10 +22,12 @@ from .._store.memory import MemoryStore
 from .._work.pools import keeping_warm
 from .closing import Closer
 from .ids import TurnIds
-from .lanes import Gate, Lane, lane_settings
+from .lanes import Lane, lane_settings, open_gate
 from .node import Node
 from .requests import Requests
 from .runner import Runner
+
+MIN_LEASE: Final = 0.1
 
 
 @contextlib.asynccontextmanager
@@ -41,8 +43,14 @@ async def open_node(
     on_end: Callable[[Ending[Any]], object] | None = None,
     lease: float = 30,
     drain: float = 0,
+    recover: bool = True,
 ) -> AsyncIterator[Node]:
     """Open a node, which runs turns until the block ends.
+
+    ``store`` is `None` (memory), a path, ``"sqlite:///path"`` or ``"postgresql://..."``.
+    Nodes on one store share keys, shared lanes, budgets and the journal. If one fails to
+    renew its ``lease``, another ends its turns as ``lost``, unless that one has ``recover``
+    off, as a tool that only looks should.
 
     ``on_end(ending)``, sync or async, is called for each turn while it still holds its keys.
 
@@ -56,13 +64,27 @@ async def open_node(
         raise TypeError("relay must be a trioturns.Relay(secret=...)")
     if on_end is not None:
         check_callable(on_end)
+    if not isinstance(budget, Budget | None):
+        raise TypeError("budget must be a trioturns.Budget(...)")
+    if budget is not None and store is None:
+        raise ValueError("a budget needs a named store, or a restart would reset it: pass store=")
+    if seconds("lease", lease) < MIN_LEASE:
+        raise ValueError(f"lease must be at least {MIN_LEASE} seconds")
     ids = TurnIds(None if relay is None else relay._secret)
-    runner = Runner(name, ids, on_end, pricer(prices))
+    runner = Runner(name, ids, on_end, pricer(prices), budget)
     closer = Closer(runner, seconds("drain", drain))
     runner.interrupt = closer.interrupt
-    runner.store = MemoryStore(runner)
+    sql = None
+    if store is not None:
+        from .._store.sql import Member, SqlStore
+
+        member = Member(ids.node, name, float(lease), budget)
+        sql = runner.shared = SqlStore(store, member, runner, runner.loop, recover=recover)
+    runner.store = MemoryStore(runner) if sql is None else sql
     for lane, setting in settings.items():
-        runner.admission.gates[lane] = Gate(lane, setting, runner.loop, runner.admission.admit)
+        runner.admission.gates[lane] = open_gate(
+            lane, setting, runner.loop, runner.admission.admit, sql
+        )
 
     await trio.lowlevel.checkpoint()
     async with contextlib.AsyncExitStack() as stack:
@@ -70,6 +92,7 @@ async def open_node(
         await stack.enter_async_context(keeping_warm())
         services = await stack.enter_async_context(open_services())
         services.start_soon(runner.loop.serve, name="trioturns timers")
+        runner.tasks = await stack.enter_async_context(open_services())
         cluster = None
         if relay is not None:
             from .cluster import Cluster  # It loads trio-websocket.
@@ -77,7 +100,10 @@ async def open_node(
             cluster = Cluster(relay, runner, services)
             stack.push_async_callback(cluster.network.close)
             await cluster.network.start()
-        runner.tasks = await stack.enter_async_context(open_services())
+        if sql is not None:
+            if cluster is not None:
+                sql.share_address(cluster.network.advertised, cluster.network.discovered)
+            await stack.enter_async_context(sql.joined())
         with _raising_interruptions(closer):
             cause = None
             try:

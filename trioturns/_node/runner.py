@@ -15,13 +15,14 @@ from .._core.crashes import LOGGER, describe
 from .._core.ending import Ending
 from .._core.lifecycle import EventKind, Reason, State, Status
 from .._core.loop import Changes, Loop, Timer
-from .._core.money import Pricer
+from .._core.money import Budget, Pricer, optional_money
 from .._core.run import Run
 from .._core.task import call_on_end
 from .._store.protocol import SharedStore, Store, TurnInfo
 from .admission import Admission
 from .events import EventBus, TurnEvent
 from .ids import TurnIds
+from .lanes import SharedGate
 from .recent import RecentTurns
 
 
@@ -41,6 +42,7 @@ class Runner:
         ids: TurnIds,
         on_end: Callable[[Ending[Any]], object] | None,
         pricer: Pricer,
+        budget: Budget | None,
     ) -> None:
         self.name = name
         self.ids = ids
@@ -55,6 +57,8 @@ class Runner:
         self.escalated = self.abandoned = 0
         self.closing = False
         self.lost_at = math.inf
+        self.needs_owners = budget is not None
+        self._needs_prices = budget is not None and budget.limits_cost
         self._pricer = pricer
         self._lease_timer: Timer | None = None
         self._recovering: set[str] = set()
@@ -141,10 +145,16 @@ class Runner:
         self.store.note(run, committed=True)
 
     async def fence(self, run: Run) -> int | None:
-        return await self.store.fence(run) if run.id in self.live else None
+        lost = run.id not in self.live or run.stop_reason() is Reason.LOST
+        return None if lost else await self.store.fence(run)
 
     async def open_call(self, run: Run, call: Call) -> Call | None:
         row = self._priced(call)
+        if row.cost is None and self._needs_prices:
+            LOGGER.error(
+                "model %r has no price, so a budget can't allow it: see prices=", row.model
+            )
+            return None
         return row if await self.store.open_call(row, run.options.owner) else None
 
     def settle_call(self, run: Run, call: Call, sent: bool) -> Call:
@@ -154,7 +164,7 @@ class Runner:
 
     def _priced(self, call: Call) -> Call:
         try:
-            return attrs.evolve(call, cost=self._pricer(call))
+            return attrs.evolve(call, cost=optional_money(self._pricer(call)))
         except Exception as error:
             LOGGER.error("the prices function raised %s", describe(error))
             return attrs.evolve(call, cost=None)
@@ -173,6 +183,11 @@ class Runner:
         if (run := self.live.get(turn_id)) is not None:
             run.stop(reason, force=force)
 
+    def lane_resized(self, lane: str, limit: int) -> None:
+        if isinstance(gate := self.admission.gates.get(lane), SharedGate):
+            gate.limit = limit
+            gate.changes.notify()
+
     def lease_renewed(self, lost_at: float) -> None:
         if self.loop.now() >= self.lost_at:
             self.lease_lost()  # The timer is late, as after a pause.
@@ -189,7 +204,7 @@ class Runner:
                 run.stop(Reason.LOST)
 
     def recover(self, ending: Ending[Any]) -> None:
-        if ending.turn_id not in self._recovering:
+        if ending.turn_id not in self._recovering and not self.closing:
             self._recovering.add(ending.turn_id)
             self.tasks.start_soon(self._recover, ending)
 

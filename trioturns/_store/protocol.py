@@ -65,11 +65,15 @@ class Entry(Protocol):
 class Client(Protocol):
     """The node's side. These are sync, and may be told the same thing twice."""
 
+    closing: bool
+
     def keys_granted(self, turn_id: str) -> None: ...
 
     def slot_granted(self, turn_id: str) -> None: ...
 
     def stop_requested(self, turn_id: str, reason: Reason, force: bool) -> None: ...
+
+    def lane_resized(self, lane: str, limit: int) -> None: ...
 
     def lease_renewed(self, lost_at: float) -> None: ...
 
@@ -87,7 +91,7 @@ class Store(Protocol):
 
         Without ``wait`` it holds them or is refused. ``eager`` says that its body will
         begin at once if it does. ``take_slot`` takes a free slot of its shared lane.
-        This can't be cancelled, and a refusal leaves nothing behind.
+        If this raises, also `trio.Cancelled`, it leaves nothing behind.
         """
 
     def displace(self, turn: Entry) -> None:

@@ -243,7 +243,8 @@ class _within:
         self._scope.__enter__()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if self._scope.__exit__(kind, error, traceback) or isinstance(error, httpx.ReadTimeout):
+        self._scope.__exit__(kind, error, traceback)
+        if self._scope.cancelled_caught or isinstance(error, httpx.ReadTimeout):
             raise ModelError(f"the model server sent no answer for {self._seconds:g} s") from None
         if isinstance(error, httpx_sse.SSEError):
             raise ModelError("the model server did not answer with an event stream") from None
