@@ -1,0 +1,3 @@
+from trioturns.cli import main
+
+main(prog_name="trioturns")

@@ -1,0 +1,19 @@
+"""The ``trioturns`` command. Only this package loads click and rich."""
+
+import click
+
+from .demo import demo
+from .hub import relay, secret
+from .top import top
+from .turns import ps, stop, usage
+
+__all__ = ["main"]
+
+
+@click.group(
+    commands=[demo, ps, relay, secret, stop, top, usage],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="trioturns")
+def main() -> None:
+    """Look at and stop the turns of a trioturns cluster. Try 'trioturns demo' first."""
