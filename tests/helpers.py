@@ -1,6 +1,7 @@
 """Small pieces that many tests share."""
 
 import contextlib
+import json
 import os
 import pathlib
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import trio
 import trio.testing
 
@@ -42,6 +44,24 @@ async def eventually(condition, within=20):
         while not (result := condition()):
             await trio.sleep(0.005)
     return result
+
+
+async def reaches(turn, state="running"):
+    await eventually(lambda: turn.state == state)
+    await trio.testing.wait_all_tasks_blocked()
+    return turn
+
+
+def require(found, what):
+    """Skip a test whose program is not installed. In CI nothing is skipped."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def sh_git(folder, *args):
+    identity = "-c", "user.name=Test", "-c", "user.email=test@example.invalid"
+    command = ["git", *identity, "-c", "commit.gpgsign=false", *map(str, args)]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
 def counts(node):
@@ -108,6 +128,7 @@ async def program(*argv, **options):
         process = await trio.lowlevel.open_process(
             [sys.executable, "-u", "-W", "error", *map(str, argv)],
             stdin=subprocess.PIPE,
+            cwd=options.pop("cwd", ROOT),
             stdout=subprocess.PIPE,
             **{"stderr": subprocess.STDOUT, **options},
         )
@@ -127,3 +148,17 @@ def script(folder, source, name="app.py"):
     path = folder / name
     path.write_text(textwrap.dedent(source))
     return path
+
+
+@contextlib.asynccontextmanager
+async def worker(**settings):
+    """Start tests/store/worker.py, and wait until its first turn holds."""
+    async with program("-m", "tests.store.worker", json.dumps(settings, default=as_url)) as app:
+        app.url, turns = await app.line(), settings.get("turns", ())
+        lines = [await app.line() for _ in range(len(turns) + bool(turns))]
+        app.turn_ids = [line for line in lines if line != "holding"]
+        yield app
+
+
+def as_url(store):
+    return store if isinstance(store, str) else f"sqlite:///{store}"

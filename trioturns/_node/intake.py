@@ -16,7 +16,7 @@ import trio
 from .._core.ending import Ending
 from .._core.lifecycle import Status
 from .._core.options import IfBusy, Options
-from .._core.refusals import Busy, LaneFull, Refused, StoreUnavailable
+from .._core.refusals import Busy, LaneFull, NodeClosing, Refused, StoreUnavailable
 from .._core.run import Run
 from .._core.services import open_services
 from .closing import stop_and_wait
@@ -127,6 +127,8 @@ class Intake(Generic[Row, T]):
         try:
             for number in itertools.count():
                 await self._changes.until(self._wants_row)
+                if self._runner.closing and self._elder is None:
+                    raise NodeClosing
                 if isinstance(source, AsyncIterator):
                     row = await anext(source, _NO_ROW)
                 else:

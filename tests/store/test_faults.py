@@ -1,0 +1,237 @@
+"""Stores that are restarted, locked, full, slow, newer or misnamed."""
+
+import contextlib
+import logging
+import resource
+import signal
+import sqlite3
+import threading
+import traceback
+
+import psycopg
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import eventually, forever, nothing, reaches
+from tests.postgres import PASSWORD
+from tests.proxy import open_proxy
+from trioturns import lowlevel, open_node
+from trioturns._store import pump, session
+
+
+@pytest.fixture(autouse=True)
+def _impatient(monkeypatch):
+    monkeypatch.setattr(pump, "ASKS_PATIENCE", 6)
+
+
+def connect(store):
+    if isinstance(store, str):
+        return psycopg.connect(store, autocommit=True)
+    return contextlib.closing(sqlite3.connect(store, isolation_level=None))
+
+
+@contextlib.asynccontextmanager
+async def locked(store):
+    with connect(store) as connection:
+        connection.execute("BEGIN")
+        connection.execute("UPDATE trioturns_meta SET counter = counter")
+        yield
+        connection.execute("ROLLBACK")
+
+
+@contextlib.asynccontextmanager
+async def restarted(postgres):
+    await trio.to_thread.run_sync(postgres.stop)
+    try:
+        yield
+    finally:
+        postgres.start()
+
+
+@contextlib.asynccontextmanager
+async def full():
+    """No file can be written past its first byte, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    logging.disable()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        logging.disable(logging.NOTSET)
+
+
+async def start_when_possible(node, fn, **options):
+    with trio.fail_after(30):
+        while True:
+            with contextlib.suppress(trioturns.StoreUnavailable):
+                return await node.start_turn(fn, **options)
+
+
+async def lives_through(store, outage):
+    in_call, commit_now = trio.Event(), trio.Event()
+
+    async def calling():
+        async with lowlevel.metered_call("m", max_input_tokens=9, max_output_tokens=9) as meter:
+            meter.report(input_tokens=1, output_tokens=2, exact=False)
+            in_call.set()
+            await forever()
+
+    async def committing():
+        await commit_now.wait()
+        async with trioturns.commit():
+            pass
+
+    async with open_node(store=store, lease=60) as node:
+        stopped = await node.start_turn(calling, keys=["stopped"])
+        committer = await node.start_turn(committing)
+        waiter = await node.start_turn(nothing, keys=["stopped"], if_busy="queue")
+        await in_call.wait()
+        timed = await node.start_turn(forever, keys=["timed"], timeout=0.7)
+        async with outage:
+            commit_now.set()
+            assert (await node.stop_turn(stopped.id)).status == "stopped"
+            with pytest.raises(trioturns.StoreUnavailable) as caught:
+                await node.start_turn(nothing, keys=["refused"])
+            assert (await timed.wait()).status == "deadline"
+            assert (await committer.wait()).crash.startswith("StoreUnavailable")
+        assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+        assert (await waiter.wait()).status == "completed"
+        await (await start_when_possible(node, nothing)).wait()
+        async with open_node(store=store) as other:
+            await other.run_turn(nothing, keys=["stopped", "timed", "refused"])
+            assert (await other.stop_turn(timed.id)).status == "deadline"
+            assert (await other.usage()).estimated.output_tokens == 2
+            assert await other.turns() == []
+
+
+async def test_a_locked_store(store):
+    await lives_through(store, locked(store))
+
+
+async def test_a_restarted_server(postgres):
+    await lives_through(postgres.new_database(), restarted(postgres))
+
+
+async def test_a_full_disk(tmp_path):
+    await lives_through(tmp_path / "turns.db", full())
+
+
+async def test_a_server_that_hangs(postgres):
+    async with open_proxy(postgres.port) as proxy:
+        url = postgres.new_database().replace(str(postgres.port), str(proxy.port))
+        await lives_through(url, proxy.frozen())
+
+
+async def test_a_commit_whose_answer_is_lost_leaves_no_key_behind(postgres):
+    async with open_proxy(postgres.port) as proxy:
+        url = postgres.new_database()
+        async with open_node(
+            store=url.replace(str(postgres.port), str(proxy.port)) + "?sslmode=disable"
+        ) as node:
+            proxy.cut_on_reply(b"COMMIT")
+            with pytest.raises(trioturns.StoreUnavailable):
+                await node.start_turn(nothing, keys=["k"])
+            turn = await start_when_possible(node, nothing, keys=["k"])
+            assert (await turn.wait()).status == "completed"
+
+
+async def test_a_stored_stop_lands_while_the_store_can_only_be_read(store):
+    async with open_node(store=store) as a, open_node(store=store) as b:
+        turn, other = [await reaches(await a.start_turn(forever)) for _ in range(2)]
+        await b.stop_turn(turn.id, wait=False)
+        async with locked(store):
+            other.stop()
+            assert (await turn.wait()).status == "stopped"
+
+
+async def test_after_an_outage_nodes_give_up_their_turns_but_judge_nobody(store):
+    ended = []
+    async with (
+        open_node(store=store, lease=2, on_end=ended.append) as a,
+        open_node(store=store, lease=2, on_end=ended.append) as b,
+    ):
+        turns = [await reaches(await node.start_turn(forever)) for node in (a, b)]
+        async with locked(store):
+            assert [(await turn.wait()).status for turn in turns] == ["lost", "lost"]
+            await trio.sleep(1.5)
+        for node in (a, b):
+            await (await start_when_possible(node, nothing)).wait()
+    assert sorted(ending.status for ending in ended) == ["completed"] * 2 + ["lost"] * 2
+
+
+async def test_a_newer_schema_is_refused_and_left_alone(store):
+    async with open_node(store=store):
+        pass
+    with connect(store) as connection:
+        connection.execute("UPDATE trioturns_meta SET version = 99")
+        with pytest.raises(trioturns.StoreUnavailable, match=r"version 99.*upgrade trioturns"):
+            async with open_node(store=store):
+                pass
+        assert connection.execute("SELECT count(*) FROM trioturns_nodes").fetchall() == [(0,)]
+
+
+async def test_ended_turns_are_pruned_and_journal_rows_kept(store, monkeypatch):
+    async def call():
+        async with lowlevel.metered_call("m", max_input_tokens=1, max_output_tokens=1):
+            pass
+
+    monkeypatch.setattr(session, "KEEP_ENDED", 0)
+    async with open_node(store=store, lease=3) as node:
+        await node.run_turn(call, keys=["k"])
+        with connect(store) as connection:
+            rows = "SELECT count(*) FROM trioturns_turns"
+            await eventually(lambda: connection.execute(rows).fetchall() == [(0,)])
+        assert (await node.usage()).calls == 1
+
+
+async def test_sqlite_files_are_private(tmp_path):
+    async with open_node(store=f" SQLite:///{tmp_path}/turns.db\n") as node:
+        await node.run_turn(nothing)
+        modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == {"turns.db": 0o600, "turns.db-wal": 0o600, "turns.db-shm": 0o600}
+
+
+async def test_the_memory_store_starts_no_thread():
+    before = set(threading.enumerate())
+    async with open_node() as node:
+        await node.run_turn(nothing, keys=["k"])
+        assert set(threading.enumerate()) <= before
+
+
+async def test_both_postgres_schemes_work(postgres):
+    async with open_node(store=postgres.new_database().replace("postgresql:", "postgres:")) as node:
+        assert (await (await node.start_turn(nothing)).wait()).status == "completed"
+
+
+@pytest.mark.parametrize("given", ["turns.db", f"mysql://u:{PASSWORD}@h/d", "sqlite://h/x", 5, ""])
+async def test_any_other_store_names_the_forms(given):
+    with pytest.raises(
+        (ValueError, TypeError), match=r"pathlib\.Path, 'sqlite:///path', 'postgresql:"
+    ) as caught:
+        async with open_node(store=given):
+            pass
+    assert PASSWORD not in str(caught.value)
+
+
+async def test_a_store_that_cannot_be_opened_says_why(tmp_path, postgres):
+    (tmp_path / "text").write_text("This is no database. " * 100)
+    cases = {
+        tmp_path / "text": "not a database",
+        tmp_path / "missing" / "turns.db": "directory does not exist",
+        f"sqlite://{tmp_path}/turns.db": "four slashes",
+        "sqlite:///:memory:": "store=None",
+        postgres.url().replace(PASSWORD, PASSWORD + "x"): "password authentication failed",
+        postgres.url().replace(PASSWORD, PASSWORD + "%zz"): "percent-encode",
+        postgres.url("missing"): "does not exist",
+    }
+    for given, words in cases.items():
+        with pytest.raises(
+            (trioturns.StoreUnavailable, ValueError, OSError), match=words
+        ) as caught:
+            async with open_node(store=given):
+                pass
+        assert PASSWORD not in "".join(traceback.format_exception(caught.value)[-1:])
+        assert caught.value.__context__ is None or PASSWORD not in repr(caught.value.__context__)
