@@ -139,13 +139,17 @@ async def _resolve(repo: Path, rev: str) -> tuple[Path, str]:
         raise ValueError(
             "repo is not a git repository that this user may use: pass the path of a clone"
         ) from error
+    verify = "rev-parse", "--verify", "--end-of-options"
+    unknown = ValueError("rev names no commit in the repository: check it, or fetch it first")
     try:
-        commit = await _run("rev-parse", "--verify", "--end-of-options", rev, cwd=repo)
-        peeled = commit.decode().strip() + "^{commit}"
-        commit = await _run("rev-parse", "--verify", "--end-of-options", peeled, cwd=repo)
+        # In two steps, since a suffix would become part of a search like ":/message".
+        name = (await _run(*verify, rev, cwd=repo)).decode().strip()
+        commit = (await _run(*verify, f"{name}^{{commit}}", cwd=repo)).decode().strip()
     except GitError as error:
-        raise ValueError("rev names no commit in the repository: fetch it first") from error
-    return (repo / os.fsdecode(found.removesuffix(b"\n"))).resolve(), commit.decode().strip()
+        raise unknown from error
+    if not commit.isalnum():  # As for "^HEAD".
+        raise unknown
+    return (repo / os.fsdecode(found.removesuffix(b"\n"))).resolve(), commit
 
 
 def _try_lock(folder: Path) -> int | None:

@@ -81,9 +81,16 @@ class StopSignal:
 
     async def wait(self) -> Reason:
         """Wait until the signal fires, and return the reason."""
-        fired = trio.Event()
-        with self.on_stop(from_any_thread(fired.set)):
-            await fired.wait()
+        if trio.lowlevel.in_trio_task():
+            fired = trio.Event()
+            with self.on_stop(from_any_thread(fired.set)):
+                await fired.wait()
+        else:
+            import asyncio
+
+            event, loop = asyncio.Event(), asyncio.get_running_loop()
+            with self.on_stop(lambda: loop.call_soon_threadsafe(event.set)):
+                await event.wait()
         assert self._fired is not None
         return self._fired
 

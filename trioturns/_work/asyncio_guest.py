@@ -163,6 +163,7 @@ class AsyncioGuest(Guest):
         """`_cancel_main` holds back while a step is under way. This is the step's limit."""
         cut = types.SimpleNamespace(cancelled_caught=False, sent=False, open=True)
         task = asyncio.current_task(self._asyncio) if _on(self._asyncio) else None
+        earlier = 0 if task is None else task.cancelling()
 
         def expire() -> None:
             if cut.open and task is not None:
@@ -172,7 +173,7 @@ class AsyncioGuest(Guest):
             with step.overdue.on_stop(lambda: self._asyncio.call_soon_threadsafe(expire)):
                 yield cut
         except asyncio.CancelledError:
-            if not (cut.sent and task is not None and task.uncancel() == 0):
+            if not (cut.sent and task is not None and task.uncancel() <= earlier):
                 raise
             cut.cancelled_caught = True
         finally:

@@ -1,0 +1,123 @@
+"""Functions for workers to import."""
+
+import contextlib
+import ctypes
+import os
+import pathlib
+import signal
+import subprocess
+import threading
+import time
+
+import trio
+
+import trioturns
+from trioturns import git, lowlevel
+
+
+def note(path, word):
+    with pathlib.Path(path).open("a") as log:
+        log.write(f"{word} ")
+
+
+def note_pid(path):
+    note(path, os.getpid())
+
+
+def sleep_sync(log):
+    try:
+        trioturns.emit("asleep")
+        time.sleep(40)
+    finally:
+        time.sleep(0.03)
+        note(log, trioturns.current_signal().reason)
+
+
+async def sleep_async(log):
+    try:
+        trioturns.emit("asleep")
+        await trio.sleep(40)
+    finally:
+        with trioturns.finalizer():
+            await trioturns.run_command(["true"])
+            note(log, trioturns.current_signal().reason)
+
+
+def hold_the_gil(log, sleep):
+    trioturns.defer(note_pid, log)
+    subprocess.run(f"setsid {sleep} &", shell=True, check=True)
+    trioturns.emit(os.getpid())
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ctypes.PyDLL(None).sleep(40)
+
+
+def write_sync(log, gate):
+    with trioturns.must_finish():
+        trioturns.emit("writing")
+        note(log, pathlib.Path(gate).read_text())
+        trioturns.check_stop()
+    time.sleep(40)
+
+
+async def write_async(log, gate):
+    with trioturns.must_finish():
+        trioturns.emit("writing")
+        note(log, (await trioturns.run_command(["cat", gate])).stdout.decode())
+    await trio.sleep(40)
+
+
+def overrun(log):
+    with trioturns.finalizer(timeout=0.05):
+        time.sleep(40)
+    return "went on"
+
+
+async def use_everything_and_die(repo, sleep, log):
+    trioturns.defer(note_pid, log)
+    tree = await git.worktree(repo, "HEAD")
+    trioturns.emit([await git.run("log", "-1", "--format=%s", cwd=tree), trioturns.inbox()])
+    async with lowlevel.metered_call("m", max_input_tokens=5, max_output_tokens=5) as meter:
+        meter.report(input_tokens=1, output_tokens=1)
+    async with (
+        lowlevel.metered_call("m", max_input_tokens=5, max_output_tokens=5),
+        trioturns.open_command(sleep.split()),
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(trioturns.run_command, sleep.split())
+        await trio.sleep(0.2)
+        with trioturns.must_finish():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def time_out_a_command(sleep):
+    with trio.move_on_after(0.2) as scope:
+        await trioturns.run_command(sleep.split())
+    with contextlib.suppress(subprocess.CalledProcessError):
+        await trioturns.run_command(["false"])
+    return scope.cancelled_caught, await trioturns.run_in_thread(abs, -1)
+
+
+async def commit():
+    async with trioturns.commit():
+        pass
+
+
+class Awkward(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+def fail(kind):
+    raise kind("one", "two")
+
+
+def leave_behind(sleep):
+    if sleep:
+        subprocess.run(f"setsid {sleep} &", shell=True, check=True)
+    else:
+        threading.Thread(target=time.sleep, args=(40,)).start()
+    return os.getpid()
+
+
+def surroundings():
+    return os.getcwd(), os.environ.get("SOME_VARIABLE"), trioturns.current_turn().id

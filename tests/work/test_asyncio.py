@@ -1,0 +1,194 @@
+"""`run_in_asyncio`, also with real asyncio-only agent libraries."""
+
+import asyncio
+import math
+import threading
+import time
+
+import pytest
+
+import trioturns
+from trioturns import git, http, run_in_asyncio
+from trioturns.testing import Answer, ScriptedModel
+
+
+async def started(node, fn, *args, **options):
+    turn = await node.start_turn(run_in_asyncio, fn, *args, **options)
+    async with node.watch(turn.id) as events:
+        await anext(events)
+    return turn
+
+
+async def test_one_loop_serves_every_turn_and_ends_with_the_node():
+    async def where():
+        return asyncio.get_running_loop(), threading.current_thread()
+
+    async def fail(error):
+        raise error
+
+    async with trioturns.open_node() as node:
+        loop, thread = await node.run_turn(run_in_asyncio, where)
+        for error, expected in ((KeyError, KeyError), (asyncio.CancelledError, RuntimeError)):
+            with pytest.raises(expected):
+                await node.run_turn(run_in_asyncio, fail, error)
+        assert await node.run_turn(run_in_asyncio, where) == (loop, thread)
+    assert loop.is_closed() and not thread.is_alive()
+
+
+async def test_the_cancel_is_forwarded_and_cleanup_is_waited_for(node):
+    log = []
+
+    async def work():
+        try:
+            trioturns.emit("asleep")
+            await asyncio.sleep(40)
+        finally:
+            await asyncio.sleep(0.05)
+            log.append(trioturns.current_signal().reason)
+
+    turn = await started(node, work, grace=20)
+    await node.stop_turn(turn.id, reason="gone")
+    assert (log, (await turn.wait()).crash) == (["gone"], None)
+
+
+async def test_ask_mode_and_waiting_for_the_signal(node):
+    async def work():
+        trioturns.emit("waiting")
+        log.append(await trioturns.current_signal().wait())
+        trioturns.check_stop()
+
+    log = []
+    turn = await started(node, work, stop_mode="ask", grace=60)
+    assert ((await node.stop_turn(turn.id)).status, log) == ("stopped", ["stopped"])
+
+
+async def test_no_task_or_thread_outlives_the_call(node):
+    log = []
+
+    async def background():
+        try:
+            await asyncio.sleep(40)
+        finally:
+            log.append("task")
+
+    async def work():
+        tasks.append(asyncio.create_task(background()))
+        tasks.append(
+            asyncio.create_task(asyncio.to_thread(lambda: time.sleep(0.2) or log.append("thread")))
+        )
+        await asyncio.sleep(0.02)
+
+    tasks = []
+    await node.run_turn(run_in_asyncio, work)
+    assert sorted(log) == ["task", "thread"]
+
+
+async def test_code_that_swallows_every_cancel_is_abandoned(node):
+    release = threading.Event()
+
+    async def work():
+        trioturns.emit("deaf")
+        while not release.is_set():
+            try:
+                await asyncio.sleep(0.01)
+            except asyncio.CancelledError:
+                pass
+
+    turn = await started(node, work, grace=0)
+    assert (await node.stop_turn(turn.id)).state == "abandoned"
+    release.set()
+    assert (await turn.wait()).status == "stopped"
+
+
+async def test_protected_steps_hold_the_cancel_back_and_keep_their_limits(node):
+    log = []
+
+    async def work():
+        try:
+            async with trioturns.commit():
+                trioturns.emit("writing")
+                await trioturns.current_signal().wait()
+                await asyncio.sleep(0.05)
+                log.append((await trioturns.run_command(["printf", "written"])).stdout)
+            await asyncio.sleep(40)
+        finally:
+            with trioturns.finalizer(timeout=0.05):
+                await asyncio.sleep(40)
+            log.append("went on")
+
+    turn = await started(node, work)
+    turn.stop(force=True)
+    ending = await turn.wait()
+    assert (log, ending.committed, len(ending.finalizer_failures)) == (
+        [b"written", "went on"],
+        True,
+        1,
+    )
+
+
+async def test_commands_and_git_work_and_are_stopped(node, repo, temp, tree):
+    async def work():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(trioturns.run_command(tree.sleep.split()), 0.1)
+        assert (tree.pids(), await trioturns.run_in_thread(abs, -1)) == ([], 1)
+        trioturns.emit(str(worktree := await git.worktree(repo, "HEAD")))
+        await trioturns.run_command(tree.sleep.split(), cwd=worktree)
+
+    turn = await started(node, work)
+    await tree.grown()
+    await node.stop_turn(turn.id)
+    assert ((await turn.wait()).crash, tree.pids(), list(temp.iterdir())) == (None, [], [])
+
+
+async def pydantic_agent(base_url, client, tool):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    provider = OpenAIProvider(base_url=base_url, api_key="key", http_client=client)
+    agent = Agent(OpenAIChatModel("m", provider=provider), tools=[tool])
+    return (await agent.run("Look it up.")).output
+
+
+async def langgraph_agent(base_url, client, tool):
+    from langchain_openai import ChatOpenAI
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode, tools_condition
+
+    llm = ChatOpenAI(model="m", base_url=base_url, api_key="key", http_async_client=client)
+
+    async def think(state):
+        return {"messages": [await llm.bind_tools([tool]).ainvoke(state["messages"])]}
+
+    graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([tool]))
+    graph.add_edge(START, "think").add_edge("tools", "think")
+    graph.add_conditional_edges("think", tools_condition)
+    return (await graph.compile().ainvoke({"messages": ["Look it up."]}))["messages"][-1].content
+
+
+@pytest.mark.parametrize("agent", [pydantic_agent, langgraph_agent])
+@pytest.mark.parametrize("stop_in", [None, "tool", "model"])
+async def test_a_real_agent_library(node, tree, agent, stop_in):
+    async def look_up(word: str) -> str:
+        """Look a word up."""
+        argv = tree.sleep.split() if stop_in == "tool" else ["printf", word]
+        return (await trioturns.run_command(argv)).stdout.decode()
+
+    model = ScriptedModel(
+        Answer(tool_calls=[("look_up", {"word": "found"})]),
+        Answer("All done.", delay=math.inf if stop_in == "model" else 0),
+    )
+    async with model.serve() as base_url, http.sdk_client() as client:
+        turn = await node.start_turn(run_in_asyncio, agent, base_url, client, look_up)
+        if stop_in is not None:
+            await (tree.grown() if stop_in == "tool" else model.wait_for_request(2))
+            turn.stop()
+        ending = await turn.wait()
+        await model.requests[-1].over.wait()
+    accuracies = [call.accuracy for call in ending.calls]
+    if stop_in is None:
+        assert (ending.unwrap(), accuracies) == ("All done.", ["exact", "exact"])
+        assert model.requests[1].body["messages"][-1]["content"] == "found"
+    else:
+        assert (ending.status, ending.crash, tree.pids()) == ("stopped", None, [])
+        assert accuracies == (["exact"] if stop_in == "tool" else ["exact", "unknown"])

@@ -1,0 +1,251 @@
+"""What `run_command` and `open_command` give back."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import ROOT, open_descriptors, program, script
+from trioturns import open_command, run_command
+from trioturns._work import keepers
+
+
+def sh(text):
+    return ["sh", "-c", text]
+
+
+async def test_output_status_and_input(either_keeper):
+    done = await run_command(sh("cat; echo oops >&2; exit 3"), stdin=b"\xff\0in", check=False)
+    assert isinstance(done, subprocess.CompletedProcess)
+    assert (done.returncode, done.stdout, done.stderr, done.truncated) == (
+        3,
+        b"\xff\0in",
+        b"oops\n",
+        False,
+    )
+    assert (await run_command(sh("kill -9 $$"), check=False)).returncode == -9
+
+
+async def test_a_failure_keeps_its_content_in_attributes():
+    with pytest.raises(
+        subprocess.CalledProcessError, match=r"^the command exited with status 2$"
+    ) as caught:
+        await run_command(sh("echo said; exit 2"))
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (copy.returncode, copy.stdout, copy.cmd) == (2, b"said\n", sh("echo said; exit 2"))
+
+
+async def test_the_default_environment_has_no_secrets(monkeypatch):
+    monkeypatch.setenv("API_KEY", "secret")
+    monkeypatch.setenv("LC_TIME", "C")
+    names = {
+        line.partition(b"=")[0].decode()
+        for line in (await run_command(["env", "-0"])).stdout.split(b"\0")
+        if line
+    }
+    assert {"PATH", "LC_TIME"} <= names
+    assert {name for name in names if name[:3] != "LC_"} <= {
+        "PATH",
+        "HOME",
+        "USER",
+        "LANG",
+        "TZ",
+        "TMPDIR",
+    }
+    assert (await run_command(["env"], env={"É": "ü"})).stdout == "É=ü\n".encode()
+
+
+async def test_cwd_and_path_follow_the_application(tmp_path, monkeypatch):
+    await run_command(["true"])  # The keeper is older than what follows.
+    (tmp_path / "sub dir").mkdir()
+    (tmp_path / "sub dir" / "tool").write_text("#!/bin/sh\npwd")
+    (tmp_path / "sub dir" / "tool").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"/missing:{tmp_path / 'sub dir'}")
+    assert (await run_command(["tool"])).stdout.decode() == f"{tmp_path}\n"
+    assert (await run_command(["./tool"], cwd="sub dir")).stdout.decode() == f"{tmp_path}/sub dir\n"
+
+
+async def test_a_command_that_cannot_start_raises_what_subprocess_does(tmp_path):
+    (tmp_path / "text").write_text("text")
+    (tmp_path / "binary").write_bytes(b"\0\1")
+    (tmp_path / "binary").chmod(0o755)
+    cases = [
+        (["no-such-program"], None),
+        (["true"], str(tmp_path / "missing")),
+        (["true"], str(tmp_path / "text")),
+        ([str(tmp_path / "text")], None),
+        ([str(tmp_path / "binary")], None),
+        (["true", "x" * 10_000_000], None),
+    ]
+    for argv, cwd in cases:
+        with pytest.raises(OSError) as expected:
+            subprocess.run(argv, cwd=cwd, check=False)
+        with pytest.raises(OSError) as ours:
+            await run_command(argv, cwd=cwd)
+        with pytest.raises(OSError) as streamed:
+            async with open_command(argv, cwd=cwd):
+                pass
+        for error in (ours.value, streamed.value):
+            assert (type(error), str(error)) == (type(expected.value), str(expected.value))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"argv": "ls -l"}, "must be a list"),
+        ({"argv": []}, "begin with the program"),
+        ({"argv": ["a\0"]}, "NUL"),
+        ({"env": {"a=b": ""}}, "'='"),
+        ({"stdin": "text"}, "encode"),
+        ({"timeout": -1}, "timeout"),
+        ({"max_output": -1}, "max_output"),
+        ({"max_output": 1 << 31}, "1 GiB"),
+    ],
+)
+async def test_bad_arguments(options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        await run_command(**{"argv": ["true"], **options})
+
+
+async def test_large_argv_environment_and_stdin():
+    argv, env, data = (
+        ["x" * 1000] * 500,
+        {f"V{n}": "y" * 1000 for n in range(500)},
+        os.urandom(30 << 20),
+    )
+    done = await run_command(
+        [*sh("echo $# ${#V499} >&2; cat"), "sh", *argv], env=env, stdin=data, max_output=len(data)
+    )
+    assert (done.stderr, done.stdout == data, done.truncated) == (b"500 1000\n", True, False)
+    await run_command(["true"], stdin=data)
+
+
+async def test_output_is_capped_without_blocking_the_command():
+    done = await run_command(sh("head -c 20000000 /dev/zero; echo end >&2"), max_output=10)
+    assert (done.stdout, done.stderr, done.truncated) == (bytes(10), b"end\n", True)
+
+
+async def test_a_timeout_gives_the_output_so_far(tree, either_keeper):
+    with pytest.raises(subprocess.TimeoutExpired) as caught:
+        await run_command(sh(f"echo out; echo err >&2; {tree.sleep}"), timeout=1)
+    assert (caught.value.stdout, caught.value.stderr, tree.pids()) == (b"out\n", b"err\n", [])
+
+
+async def test_a_command_inherits_no_descriptor_terminal_or_ignored_signal():
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)
+    try:
+        done = await run_command(
+            sh("ls /proc/$$/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; ! true </dev/tty")
+        )
+    finally:
+        os.close(reader)
+        os.close(writer)
+    *descriptors, _, blocked, _, ignored = done.stdout.split()
+    assert (descriptors, int(blocked, 16), int(ignored, 16) & 0x7FFFFFFF) == (
+        [b"0", b"1", b"2"],
+        0,
+        0,
+    )
+
+
+async def test_keepers_are_reused_bounded_when_idle_and_gone_with_the_node():
+    async def keeper_of_a_command(pause=0):
+        found.add(int((await run_command(sh(f"sleep {pause}; echo $PPID"))).stdout))
+
+    found, before = set(), open_descriptors()
+    async with trioturns.open_node():
+        for _ in range(3):
+            await keeper_of_a_command()
+        assert len(found) == 1
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(keeper_of_a_command, 1)
+        assert 0 < sum(os.path.exists(f"/proc/{pid}") for pid in found) <= keepers.MAX_IDLE
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in found)
+    assert open_descriptors() == before
+
+
+@pytest.mark.parametrize("descriptors", [128, 1024])
+async def test_200_commands_at_once_fit_the_descriptor_limit(tmp_path, descriptors):
+    source = f"""
+        import resource, trio, trioturns
+        resource.setrlimit(resource.RLIMIT_NOFILE, ({descriptors}, {descriptors}))
+        outputs = []
+
+        async def one(number):
+            done = await trioturns.run_command(["sh", "-c", f"sleep 0.2; echo {{number}}"])
+            outputs.append(int(done.stdout))
+
+        async def main():
+            async with trio.open_nursery() as nursery:
+                for number in range(200):
+                    nursery.start_soon(one, number)
+
+        trio.run(main)
+        print(sorted(outputs) == list(range(200)))
+    """
+    async with program(script(tmp_path, source)) as app:
+        assert await app.rest() == "True\n"
+
+
+async def test_a_server_is_talked_to_and_ended_with_its_block(tree, either_keeper):
+    async with open_command(
+        sh(f"{tree.sleep} & while read line; do echo got $line; done; wait")
+    ) as server:
+        for word in (b"one", b"two"):
+            await server.stdin.send_all(word + b"\n")
+            assert await server.stdout.receive_some() == b"got " + word + b"\n"
+        assert server.returncode is None
+    assert (server.returncode, tree.pids()) == (-15, [])
+
+
+async def test_streams_end_although_a_descendant_holds_the_pipes(tree):
+    async with open_command(sh(f"cat; echo bye >&2; setsid {tree.sleep} & exit 4")) as command:
+        await command.stdin.send_all(b"hello")
+        await command.stdin.aclose()
+        assert b"".join([data async for data in command.stdout]) == b"hello"
+        assert b"".join([data async for data in command.stderr]) == b"bye\n"
+        assert (await command.wait(), tree.pids()) == (4, [])
+
+
+async def test_unread_stderr_never_blocks_a_server():
+    async with open_command(sh("head -c 5000000 /dev/zero >&2; echo up"), max_output=100) as server:
+        assert await server.stdout.receive_some() == b"up\n"
+        assert (await server.stderr.receive_some(), server.truncated) == (bytes(100), True)
+
+
+async def test_the_blocks_exception_comes_out_as_it_is(tree):
+    with pytest.raises(KeyError):
+        async with open_command(tree.sleep.split()):
+            raise KeyError
+    assert tree.pids() == []
+
+
+def test_the_package_imports_without_posix_modules_and_commands_say_why_not():
+    source = """if True:
+        import sys, trio
+        for name in ("fcntl", "resource", "termios", "pwd"):
+            sys.modules[name] = None
+        import os, select, signal, socket
+        for module, names in {os: "posix_spawn killpg geteuid waitid", select: "poll",
+                              signal: "SIGKILL SIGCHLD SIGPIPE SIGCONT", socket: "send_fds AF_UNIX"}.items():
+            for name in names.split():
+                delattr(module, name)
+        import trioturns, trioturns.git
+        sys.platform = "win32"
+        for call in (trioturns.run_command(["dir"]), trioturns.run_in_process(print)):
+            try:
+                call.send(None)
+            except NotImplementedError as error:
+                print(error)
+    """
+    said = subprocess.run(
+        [sys.executable, "-c", source], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert said.stdout.count("on Windows: run it under WSL") == 2

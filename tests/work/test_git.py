@@ -1,0 +1,181 @@
+"""git commands and worktrees, on real repositories."""
+
+import os
+import random
+import stat
+
+import pytest
+import trio
+
+from tests.helpers import program, script, sh_git
+from trioturns import git
+
+
+def assert_untouched(repo, temp):
+    assert list(temp.iterdir()) == []
+    assert len(sh_git(repo, "worktree", "list").splitlines()) == 1
+    assert not (repo / ".git" / "worktrees").exists()
+    assert list(repo.rglob("*.lock")) == []
+    assert sh_git(repo, "fsck", "--strict") == sh_git(repo, "status", "--porcelain") == ""
+
+
+async def read_from(repo, rev):
+    return ((await git.worktree(repo, rev)) / "naïve file.txt").read_text()
+
+
+async def test_a_worktree_has_the_revision_and_goes_with_the_turn(node, repo, temp):
+    sh_git(repo, "tag", "-a", "-m", "first", "v0", "HEAD~")
+    for rev, text in {"HEAD": "1", "HEAD~": "0", " v0\n": "0", ":/version 0": "0"}.items():
+        assert await node.run_turn(read_from, f"{repo}/", rev) == f"version {text}\n"
+    assert_untouched(repo, temp)
+
+
+async def test_bare_repositories_and_subdirectories_work(node, repo, temp, tmp_path):
+    sh_git(tmp_path, "clone", "--bare", repo, "bare.git")
+    (repo / "sub").mkdir()
+    for place in (tmp_path / "bare.git", repo / "sub"):
+        assert await node.run_turn(read_from, place, "HEAD") == "version 1\n"
+    assert_untouched(repo, temp)
+
+
+async def test_a_worktree_that_was_damaged_is_still_removed(node, repo, temp):
+    async def body():
+        tree = await git.worktree(repo, "HEAD")
+        assert await git.run("status", "--porcelain", cwd=tree) == ""
+        await git.run("worktree", "lock", tree, cwd=repo, must_finish=True)
+        (tree / ".git").unlink()
+        (tree / "link").symlink_to(repo)
+        (tree / "build" / "deep").mkdir(parents=True)
+        (tree / "build").chmod(stat.S_IRUSR)
+
+    ending = await (await node.start_turn(body)).wait()
+    assert (ending.status, ending.finalizer_failures) == ("completed", ())
+    assert_untouched(repo, temp)
+
+
+@pytest.mark.parametrize(
+    "rev", ["--help", "-b", "--git-dir", "--all", "nope", "HEAD^{tree}", "", "HEAD~..HEAD", "^HEAD"]
+)
+async def test_a_rev_is_never_an_option(node, repo, temp, rev):
+    with pytest.raises(ValueError, match="names no commit"):
+        await node.run_turn(git.worktree, repo, rev)
+    assert_untouched(repo, temp)
+
+
+async def test_misuse(node, repo, temp):
+    with pytest.raises(ValueError, match="not a git repository"):
+        await node.run_turn(git.worktree, temp, "HEAD")
+    with pytest.raises(RuntimeError, match="needs a turn"):
+        await git.worktree(repo, "HEAD")
+    with pytest.raises(git.GitError) as caught:
+        await git.run("show", "no-such-rev", cwd=repo)
+    assert (
+        "no-such-rev" in caught.value.stderr
+        and "no-such-rev" not in f"{caught.value} {caught.value!r}"
+    )
+
+
+async def test_the_repositorys_programs_are_not_run(node, repo, temp, tmp_path, monkeypatch):
+    hook = repo / ".git" / "hooks" / "post-checkout"
+    hook.parent.mkdir(exist_ok=True)
+    hook.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran")
+    hook.chmod(0o755)
+    sh_git(repo, "config", "core.fsmonitor", f"touch {tmp_path}/ran;")
+    monkeypatch.setenv("GIT_DIR", "/somewhere/else")
+
+    async def body():
+        tree = await git.worktree(repo, "HEAD")
+        await git.run("checkout", "HEAD~", cwd=tree)
+        return await git.run("log", "-1", "--format=%s", cwd=tree)
+
+    assert await node.run_turn(body) == "Write version 0\n"
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_fetching_uses_the_users_ssh_agent(repo, tmp_path, monkeypatch):
+    ssh = tmp_path / "ssh"
+    ssh.write_text('#!/bin/sh\ntest "$SSH_AUTH_SOCK" = /the/agent && shift && exec sh -c "$1"')
+    ssh.chmod(0o755)
+    monkeypatch.setenv("GIT_SSH_COMMAND", str(ssh))
+    monkeypatch.setenv("GIT_SSH_VARIANT", "simple")
+    monkeypatch.setenv("SSH_AUTH_SOCK", "/the/agent")
+    sh_git(tmp_path, "init", "clone")
+    await git.run("fetch", f"localhost:{repo}", cwd=tmp_path / "clone", must_finish=True)
+    assert await git.run("rev-parse", "FETCH_HEAD", cwd=tmp_path / "clone") == sh_git(
+        repo, "rev-parse", "HEAD"
+    )
+
+
+async def test_fetching_uses_the_users_proxy_and_never_prompts(repo, nursery, monkeypatch):
+    seen = []
+
+    async def ask_for_a_password(stream):
+        seen.append(await stream.receive_some())
+        await stream.send_all(
+            b"HTTP/1.1 401 No\r\nWWW-Authenticate: Basic\r\nContent-Length: 0\r\n\r\n"
+        )
+
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    await nursery.start(trio.serve_listeners, ask_for_a_password, listeners)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("LC_ALL", "C")
+    with pytest.raises(git.GitError) as caught:
+        await git.run("fetch", "http://localhost:9/repo", cwd=repo)
+    assert seen[0].startswith(b"GET http://localhost:9/repo/")
+    assert (
+        "could not read Username" in caught.value.stderr or "unable to get" in caught.value.stderr
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_eight_turns_stopped_at_random_points_leave_nothing(node, repo, temp, seed):
+    rng, endings = random.Random(seed), []
+
+    async def body():
+        for _ in range(50):
+            tree = await git.worktree(repo, "HEAD")
+            await git.run("checkout", "HEAD~", cwd=tree)
+
+    async def start_and_stop():
+        for _ in range(4):
+            turn = await node.start_turn(body)
+            await trio.sleep(rng.uniform(0, 0.15))
+            turn.stop(force=rng.random() < 0.5)
+            endings.append(await turn.wait())
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(8):
+            nursery.start_soon(start_and_stop)
+    assert {(ending.crash, ending.finalizer_failures) for ending in endings} == {(None, ())}
+    assert_untouched(repo, temp)
+
+
+APP = """
+    import sys, trio, trioturns
+    from trioturns import git
+
+    async def body():
+        print(await git.worktree(sys.argv[1], "HEAD"))
+        await trio.sleep_forever()
+
+    async def main():
+        async with trioturns.open_node() as node:
+            await node.run_turn(body)
+
+    trio.run(main)
+"""
+
+
+async def test_the_worktrees_of_a_killed_application_are_reclaimed_and_no_others(
+    node, repo, temp, tmp_path
+):
+    sh_git(repo, "worktree", "add", "--detach", tmp_path / "the user's own")
+    async with program(script(tmp_path, APP), repo) as app:
+        theirs = await app.line()
+        await node.run_turn(read_from, repo, "HEAD")
+        assert os.path.exists(theirs)
+        await app.kill()
+    await node.run_turn(read_from, repo, "HEAD")
+    sh_git(repo, "worktree", "remove", tmp_path / "the user's own")
+    assert_untouched(repo, temp)

@@ -1,0 +1,114 @@
+"""`run_in_thread`."""
+
+import threading
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import counts, eventually, nothing, reaches
+from trioturns import run_in_thread
+
+
+def wait_for_stop(entered):
+    stopped = threading.Event()
+    with trioturns.current_signal().on_stop(stopped.set):
+        entered.set()
+        stopped.wait(30)
+
+
+async def test_results_errors_and_helpers(node):
+    def work():
+        trioturns.emit(trioturns.current_turn().id)
+        trioturns.defer(cleaned.append, "yes")
+        return trio.from_thread.run_sync(threading.get_ident) != threading.get_ident()
+
+    cleaned = []
+    ending = await (await node.start_turn(run_in_thread, work)).wait()
+    assert (ending.unwrap(), ending.partial, cleaned) == (True, (ending.turn_id,), ["yes"])
+    with pytest.raises(ZeroDivisionError):
+        await run_in_thread(divmod, 1, 0)
+    with pytest.raises(TypeError, match="sync function"):
+        await run_in_thread(nothing)
+
+
+@pytest.mark.parametrize("mode", ["cancel", "ask"])
+@pytest.mark.parametrize("runner", [run_in_thread, trio.to_thread.run_sync])
+async def test_a_thread_sees_the_stop(node, mode, runner):
+    entered, went_on = threading.Event(), []
+
+    def work():
+        wait_for_stop(entered)
+        trioturns.check_stop()
+        went_on.append(True)
+
+    turn = await node.start_turn(runner, work, stop_mode=mode, grace=60)
+    await eventually(entered.is_set)
+    await node.stop_turn(turn.id)
+    ending = await turn.wait()
+    assert (ending.status, ending.crash, went_on) == ("stopped", None, [])
+
+
+async def test_a_thread_sees_a_plain_cancellation_and_its_half_result_is_dropped(node):
+    async def body():
+        with trio.move_on_after(0.05) as scope:
+            await run_in_thread(wait_for_stop, threading.Event())
+        trioturns.check_stop()
+        return scope.cancelled_caught
+
+    assert await node.run_turn(body)
+    assert await body()
+
+
+async def test_a_deaf_thread_is_held_with_its_lane_and_keys(node):
+    entered, release = threading.Event(), threading.Event()
+    turn = await node.start_turn(
+        run_in_thread, lambda: entered.set() or release.wait(30), lane="one", keys=["k"], grace=0
+    )
+    await eventually(entered.is_set)
+    assert (await node.stop_turn(turn.id)).state == "abandoned"
+    second = await node.start_turn(nothing, lane="one")
+    with pytest.raises(trioturns.Busy):
+        await node.start_turn(nothing, keys=["k"])
+    assert counts(node) == (0, 1, 1)
+    release.set()
+    assert ((await second.wait()).status, (await turn.wait()).abandoned) == ("completed", True)
+
+
+async def test_a_shared_write_in_a_thread_is_not_abandoned(node):
+    entered, release, log = threading.Event(), threading.Event(), []
+
+    def work():
+        with trioturns.must_finish():
+            entered.set()
+            release.wait(30)
+            trioturns.check_stop()
+            log.append("written")
+        with trioturns.must_finish():
+            log.append("begun after the stop")
+
+    turn = await node.start_turn(run_in_thread, work)
+    await eventually(entered.is_set)
+    turn.stop(force=True)
+    await trio.sleep(0.4)
+    assert turn.state == "stopping"
+    release.set()
+    assert ((await turn.wait()).status, log) == ("stopped", ["written"])
+
+
+async def test_abandoned_threads_take_none_of_trios_own(node):
+    release, entered = threading.Event(), []
+    for _ in range(50):
+        await node.start_turn(run_in_thread, lambda: entered.append(1) or release.wait(30))
+    await eventually(lambda: len(entered) == 50)
+    await trio.to_thread.run_sync(release.set)
+
+
+async def test_any_thread_can_stop_a_turn(node):
+    source = trioturns.StopSource()
+    turns = [
+        await reaches(await node.start_turn(trio.sleep, 30, stop_on=on))
+        for on in ([], [source.signal])
+    ]
+    await trio.to_thread.run_sync(lambda: (turns[0].stop("gone"), source.stop()))
+    assert [(await turn.wait()).status for turn in turns] == ["gone", "stopped"]
