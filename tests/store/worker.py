@@ -16,6 +16,10 @@ async def hold():
         await trio.sleep_forever()
 
 
+async def park():
+    await trio.sleep_forever()
+
+
 async def commit_when_told():
     print("holding")
     with trioturns.must_finish():  # So that only the check of the keys can refuse it.

@@ -159,7 +159,7 @@ class Server:
             route.send({"type": "turns", "re": request["id"], "turns": page, "last": last})
 
     def _inspect(self, route: Route, request: Frame) -> None:
-        statistics = attrs.asdict(self._statistics(), dict_factory=dict)
+        statistics = attrs.asdict(self._statistics())
         route.send({"type": "statistics", "re": request["id"], "statistics": statistics})
 
 

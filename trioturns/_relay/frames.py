@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hmac
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Final, Literal, NoReturn, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 from .._core.ending import ReceiptState
 from .._core.lifecycle import EventKind, Reason, State, Status
@@ -158,12 +159,14 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
 }
 
 
-def _no_constant(_: str) -> NoReturn:
-    raise ValueError
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError
+    return number
 
 
 encode: Final = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-_decode: Final = json.JSONDecoder(parse_constant=_no_constant).decode
+_decode: Final = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
 
 
 def message(encoded_frames: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Final, NoReturn, TypeAlias
 import trio
 import trio_websocket
 
+from .._core.crashes import LOGGER, describe
 from .._core.loop import Changes
 from . import frames
 from .frames import Frame, ProtocolError
@@ -66,6 +67,7 @@ class Link:
         self._idle = True
         self._went_idle = Changes()
         self._life = trio.CancelScope()
+        self._goodbye: trio.Event | None = None
 
     def send(self, text: str, *, bulk: bool = False) -> None:
         if self.closed:
@@ -96,17 +98,29 @@ class Link:
         finally:
             self.closed = True
             self._went_idle.notify()
+            if self._goodbye is not None:  # It needs the connection until the peer answers.
+                await self._goodbye.wait()
 
     async def finish(self) -> None:
         """Send what is queued, and say goodbye. The caller bounds this."""
         await self._went_idle.until(lambda: self._idle or self.closed)
-        await self._socket.aclose()
+        if not self.closed:
+            self._goodbye = trio.Event()
+            try:
+                await self._socket.aclose()
+            finally:
+                self._goodbye.set()
 
     async def _read(self, receive: Callable[[Link, Frame], None]) -> NoReturn:
         allowance = _Bucket(MAX_MESSAGES_PER_SECOND)
         while True:
             for frame in frames.parse(await self._socket.get_message()):
-                receive(self, frame)
+                try:
+                    receive(self, frame)
+                except Exception as error:
+                    if not isinstance(error, ProtocolError):  # Our fault, and not the peer's.
+                        LOGGER.error("a %s frame raised %s", frame["type"], describe(error))
+                    raise
             if not allowance.take(trio.current_time()):
                 raise ProtocolError("the peer sends too many messages")
 
