@@ -54,7 +54,9 @@ class Transport:
         api = api_of(request.method, request.url.path)
         call = None if api is None else model_request(api, await request.aread())
         finish = self._finish_on_stop and call is not None
-        body: _Body = _body_type(self._library)(await self._network.lend(request.url), finish)
+        body: _Body = _as_stream(self._library, _Body)(
+            await self._network.lend(request.url), finish
+        )
         try:
             return await body.request(self._library, request, call)
         except BaseException as error:
@@ -66,8 +68,24 @@ class Transport:
 
 
 @functools.cache
-def _body_type(library: Any) -> Any:
-    return type("Body", (_Body, library.AsyncByteStream), {})
+def _as_stream(library: Any, kind: type) -> Any:
+    return type(kind.__name__, (kind, library.AsyncByteStream), {})
+
+
+class _Content:
+    """A request's body. httpx's own is a generator, which a cancelled send leaves open."""
+
+    def __init__(self, content: bytes) -> None:
+        self._unsent = content
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        content, self._unsent = self._unsent, b""
+        if not content:
+            raise StopAsyncIteration
+        return content
 
 
 class _Body:
@@ -96,8 +114,14 @@ class _Body:
             )
         else:
             trioturns.check_stop()
-        with trioturns.must_finish() if self._finish_on_stop else contextlib.nullcontext():
-            response = self._response = await self._lease.send(request)
+        stream = request.stream
+        if isinstance(stream, library.ByteStream):
+            request.stream = _as_stream(library, _Content)(b"".join(stream))
+        try:
+            with trioturns.must_finish() if self._finish_on_stop else contextlib.nullcontext():
+                response = self._response = await self._lease.send(request)
+        finally:
+            request.stream = stream
         headers, extensions = response.headers.copy(), dict(response.extensions)
         self._chunks = aiter(response.stream)
         if call is not None and self._meter is not None:

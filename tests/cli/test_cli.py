@@ -1,0 +1,174 @@
+"""The command line, as a user runs it, against real nodes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import types
+
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import ROOT, SECRET, forever, program, reaches
+from tests.postgres import PASSWORD, free_port
+from trioturns import Relay, lowlevel, open_node
+
+HOSTILE = "\x1b[2J\x9b\u202e[bold]\n"
+
+
+async def cli(*args, **variables):
+    done = await trio.run_process(
+        [sys.executable, "-W", "error", "-m", "trioturns", *map(str, args)],
+        env={
+            **os.environ,
+            **{f"TRIOTURNS_{name.upper()}": str(value) for name, value in variables.items()},
+        },
+        capture_stdout=True,
+        capture_stderr=True,
+        check=False,
+    )
+    return types.SimpleNamespace(
+        code=done.returncode, out=done.stdout.decode(), err=done.stderr.decode()
+    )
+
+
+@pytest.fixture(params=["relay", "store"])
+async def cluster(request, tmp_path):
+    store = tmp_path / "turns.db" if request.param == "store" else None
+    relay = Relay(secret=SECRET, listen="127.0.0.1:0")
+    async with open_node(
+        name="web" + HOSTILE, store=store, relay=relay, lanes={HOSTILE: 2}
+    ) as node:
+        node.variables = {
+            "secret": SECRET,
+            **({"store": store} if store else {"peers": node.relay.url}),
+        }
+        yield node
+
+
+async def test_ps_and_top_show_turns_and_no_control_character(cluster):
+    assert (await cli("ps", **cluster.variables)).out == "No live turns.\n"
+    options = {"keys": [HOSTILE], "owner": HOSTILE, "lane": HOSTILE, "tags": {HOSTILE: HOSTILE}}
+    turn = await reaches(await cluster.start_turn(forever, **options))
+    for command in ("ps", "top"):
+        shown = await cli(command, **cluster.variables)
+        assert (shown.code, shown.err) == (0, "")
+        assert turn.id in shown.out and r"keys=\x1b[2J\x9b\u202e[bold]\n" in shown.out
+        assert shown.out.replace("\n", "").isprintable()
+    [listed] = json.loads((await cli("ps", "--json", "--key", HOSTILE, **cluster.variables)).out)
+    assert (listed["id"], listed["keys"], listed["state"]) == (turn.id, [HOSTILE], "running")
+    [seen] = json.loads((await cli("top", "--json", **cluster.variables)).out)["nodes"]
+    assert (seen["running"], seen["lanes"][HOSTILE]["in_use"]) == (1, 1)
+
+
+async def test_stop_by_id_and_by_key_with_its_exit_codes(cluster):
+    async def stop(*args):
+        done = await cli("stop", *args, **cluster.variables)
+        return done.code, done.out
+
+    turn = await reaches(
+        await cluster.start_turn(forever, owner="ann", stop_mode="ask", grace=3600)
+    )
+    assert await stop(turn.id, "--force", "--reason", "GONE") == (0, f"{turn.id} ended as gone\n")
+    turns = [await cluster.start_turn(forever, keys=["k"], if_busy="queue") for _ in range(2)]
+    code, out = await stop("--key", "k", "--json")
+    assert (code, [receipt["turn_id"] for receipt in json.loads(out)]) == (
+        0,
+        [turn.id for turn in turns],
+    )
+    assert [(await stop(*args))[0] for args in (["nonsense"], ["--key", "k"], [])] == [4, 4, 2]
+    over = trio.Event()
+
+    async def stuck():
+        with trio.CancelScope(shield=True):
+            await over.wait()
+
+    try:
+        assert (await stop((await cluster.start_turn(stuck, grace=0)).id))[0] == 5
+    finally:
+        over.set()
+
+
+async def test_usage_separates_exact_from_estimated(tmp_path):
+    async def calls():
+        for exact in (True, True, False):
+            async with lowlevel.metered_call("m", max_input_tokens=1, max_output_tokens=1) as meter:
+                meter.report(input_tokens=1000, output_tokens=10, exact=exact)
+
+    store = tmp_path / "turns.db"
+    async with open_node(store=store, prices={"m": trioturns.Price(1, 0)}) as node:
+        await node.run_turn(calls, owner="ann")
+    lines = [
+        line.split()
+        for line in (await cli("usage", "--store", store, "--since", "Today")).out.splitlines()
+    ]
+    assert lines[1:3] == [
+        ["exact", "2", "2,000", "0", "20", "0.002000", "0"],
+        ["estimated", "1", "1,000", "0", "10", "0.001000", "0"],
+    ]
+    totals = json.loads(
+        (
+            await cli(
+                "usage", "--json", "--owner", "ann", "--since", "24h", store=f"sqlite:///{store}"
+            )
+        ).out
+    )
+    assert (totals["cost"], totals["estimated"]["calls"]) == ("0.003", 1)
+    assert "2027-01-31" in (await cli("usage", "--since", "1/2/27", store=store)).err
+
+
+async def test_each_mistake_gets_one_clear_line(tmp_path):
+    closed = f"127.0.0.1:{free_port()}"
+    async with open_node(relay=Relay(secret=SECRET, listen="127.0.0.1:0")) as node:
+        cases = [
+            ({"peers": node.relay.url, "secret": SECRET + "x"}, 3, "different secret"),
+            ({"peers": f"ws://{closed}", "secret": SECRET}, 3, "nothing listens there"),
+            ({"peers": f"http://{closed}", "secret": SECRET}, 2, "ws:// or wss://"),
+            ({"peers": closed, "secret": SECRET}, 2, "needs a scheme"),
+            ({"peers": node.relay.url}, 2, "TRIOTURNS_SECRET"),
+            ({"store": tmp_path / "typo.db"}, 2, "no store at"),
+            ({"store": f"postgres://u:{PASSWORD}@{closed}/d"}, 3, "connection refused"),
+            ({}, 2, "--peer"),
+        ]
+        for variables, code, words in cases:
+            done = await cli("ps", **variables)
+            assert (done.code, done.out, done.err.count("\n")) == (code, "", 1), done.err
+            assert words in done.err and PASSWORD not in done.err
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_tls_hub_with_a_secret_from_a_file(tmp_path, tls):
+    secret = (await cli("secret")).out
+    (tmp_path / "secret").write_bytes(b"\xef\xbb\xbf" + secret.replace("\n", "\r\n").encode())
+    tls.certificate.private_key_and_cert_chain_pem.write_to_path(tmp_path / "hub.pem")
+    tls.authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    options = [
+        "--listen",
+        "127.0.0.1:0",
+        "--secret-file",
+        tmp_path / "secret",
+        "--tls-cert",
+        tmp_path / "hub.pem",
+    ]
+    async with program("-m", "trioturns", "relay", "--json", *options) as hub:
+        url = json.loads(await hub.line())["url"]
+        async with open_node(relay=Relay(secret=secret, peers=[url], tls=tls.client)) as node:
+            await node.relay.wait_connected(1)
+            turn = await node.start_turn(forever)
+            done = await cli(
+                "stop", turn.id, "--peer", url, "--tls-ca", tmp_path / "ca.pem", secret=secret
+            )
+            assert (done.code, turn.state) == (0, "ended")
+        hub.signal(signal.SIGTERM)
+        assert (await hub.rest(), hub.process.returncode) == ("", 0)
+
+
+def test_importing_the_library_loads_nothing_heavy():
+    source = "import sys, trioturns; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", source], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    heavy = {"click", "rich", "httpx", "trio_websocket", "sqlite3", "psycopg", "asyncio", "anyio"}
+    assert heavy.isdisjoint(loaded.stdout.split())
