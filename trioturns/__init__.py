@@ -30,7 +30,7 @@ from ._node.statistics import NodeStatistics
 from ._node.watching import Emission, Watcher
 from ._relay.config import Relay
 from ._relay.health import LinkStatistics
-from ._store.protocol import SYSTEM, TurnInfo
+from ._store.protocol import SYSTEM, Requester, TurnInfo
 from ._work.asyncio import run_in_asyncio
 from ._work.commands import CompletedCommand, run_command
 from ._work.keepers import KeeperDied
@@ -73,6 +73,7 @@ __all__ = [
     "Relay",
     "RelayControl",
     "RemoteError",
+    "Requester",
     "RunningCommand",
     "State",
     "Status",

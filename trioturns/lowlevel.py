@@ -7,12 +7,16 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
 
 from ._core import options
+from ._core.instruments import CommandEnd, Instrument, TurnStart
 from ._core.metering import Meter, metered_call, open_meter
 from ._core.region import current_region
 from ._work.spec import default_environment
 
 __all__ = [
+    "CommandEnd",
+    "Instrument",
     "Meter",
+    "TurnStart",
     "back_off",
     "check_seconds",
     "close_with_turn",

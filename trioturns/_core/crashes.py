@@ -52,5 +52,5 @@ def place_of(error: BaseException) -> str | None:
 def describe(error: BaseException) -> str:
     """Return the class and place of ``error``. Its message is content, and stays out."""
     first = next(leaves(error))
-    name, place = type(first).__qualname__, place_of(first)
+    name, place = type(first).__qualname__, place_of(first) or place_of(error)
     return name if place is None else f"{name} at {place}"

@@ -22,6 +22,7 @@ from .signal import REGION, Stopped, StopSignal
 
 if TYPE_CHECKING:
     from .calls import Call
+    from .instruments import Instrument
     from .run import Run
     from .steps import Step
 
@@ -163,6 +164,10 @@ class Root(Region):
     @property
     def deadline(self) -> float:
         return math.inf
+
+    @property
+    def instrument(self) -> Instrument | None:
+        return None
 
     @property
     def delays(self) -> Run | None:

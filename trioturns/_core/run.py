@@ -14,6 +14,7 @@ from trio.lowlevel import enable_ki_protection
 from .calls import Call
 from .crashes import LOGGER
 from .ending import Ending
+from .instruments import Instrument
 from .ladder import Ladder
 from .ledger import Ledger
 from .lifecycle import TRANSITIONS, EventKind, Move, Reason, State
@@ -31,6 +32,8 @@ class Host(Protocol):
 
     loop: Loop
     on_end: Callable[[Ending[Any]], object] | None
+    name: str
+    instrument: Instrument | None
     #: When the node must give its turns up, unless it renews its lease first.
     lost_at: float
 
@@ -249,6 +252,10 @@ class Run(Root):
     @property
     def deadline(self) -> float:
         return self.signal._deadline
+
+    @property
+    def instrument(self) -> Instrument | None:
+        return self.host.instrument
 
     @property
     def delays(self) -> Run:

@@ -12,6 +12,7 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from .crashes import LOGGER, describe, leaves, without
 from .ending import Ending, TurnEnded
+from .instruments import TurnStart, observe
 from .ladder import Ladder
 from .ledger import Ledger
 from .lifecycle import NOTICES, BodyEnd, EventKind, Move, Reason, State, status_of
@@ -47,6 +48,10 @@ async def run_turn_task(run: Run) -> None:
     """
     REGION.set(run)
     run.task = trio.lowlevel.current_task()
+    observed = None
+    if (instrument := run.host.instrument) is not None:
+        waited = run.host.loop.now() - run.registered_at
+        observed = observe(instrument.turn, TurnStart(run.id, run.host.name, waited))
     end, reason, value, error = BodyEnd.NEVER_BEGAN, run.signal._fired, None, None
     if reason is None:
         _begin(run)
@@ -76,6 +81,8 @@ async def run_turn_task(run: Run) -> None:
     ending = _ending(run, end, reason, value, error)
     if run.host.on_end is not None:
         await call_on_end(run.host, ending, run)
+    if observed is not None:
+        observed(ending)
     run.host.release(run, ending)
 
 

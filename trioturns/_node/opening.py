@@ -13,6 +13,7 @@ from trio.lowlevel import enable_ki_protection
 
 from .._core.crashes import without
 from .._core.ending import Ending
+from .._core.instruments import Instrument
 from .._core.money import Budget, Prices, pricer
 from .._core.options import check_callable, identifier, seconds
 from .._core.services import open_services
@@ -44,6 +45,7 @@ async def open_node(
     lease: float = 30,
     drain: float = 0,
     recover: bool = True,
+    instrument: Instrument | None = None,
 ) -> AsyncIterator[Node]:
     """Open a node, which runs turns until the block ends.
 
@@ -68,10 +70,12 @@ async def open_node(
         raise TypeError("budget must be a trioturns.Budget(...)")
     if budget is not None and store is None:
         raise ValueError("a budget needs a named store, or a restart would reset it: pass store=")
+    if isinstance(instrument, type) or not (instrument is None or hasattr(instrument, "turn")):
+        raise TypeError("instrument must be an instance, like trioturns.otel.OpenTelemetry()")
     if seconds("lease", lease) < MIN_LEASE:
         raise ValueError(f"lease must be at least {MIN_LEASE} seconds")
     ids = TurnIds(None if relay is None else relay._secret)
-    runner = Runner(name, ids, on_end, pricer(prices), budget)
+    runner = Runner(name, ids, on_end, pricer(prices), budget, instrument)
     closer = Closer(runner, seconds("drain", drain))
     runner.interrupt = closer.interrupt
     sql = None

@@ -13,6 +13,7 @@ import trio
 from .._core.calls import Call
 from .._core.crashes import LOGGER, describe
 from .._core.ending import Ending
+from .._core.instruments import Instrument, TurnStart, observe
 from .._core.lifecycle import EventKind, Reason, State, Status
 from .._core.loop import Changes, Loop, Timer
 from .._core.money import Budget, Pricer, optional_money
@@ -43,10 +44,12 @@ class Runner:
         on_end: Callable[[Ending[Any]], object] | None,
         pricer: Pricer,
         budget: Budget | None,
+        instrument: Instrument | None,
     ) -> None:
         self.name = name
         self.ids = ids
         self.on_end = on_end
+        self.instrument = instrument
         self.loop = Loop()
         self.bus = EventBus()
         self.recent = RecentTurns(self.loop)
@@ -60,6 +63,7 @@ class Runner:
         self.needs_owners = budget is not None
         self._needs_prices = budget is not None and budget.limits_cost
         self._pricer = pricer
+        self._observed_calls: dict[str, Callable[[Call], None]] = {}
         self._lease_timer: Timer | None = None
         self._recovering: set[str] = set()
         self._emptied = Changes()
@@ -155,11 +159,17 @@ class Runner:
                 "model %r has no price, so a budget can't allow it: see prices=", row.model
             )
             return None
-        return row if await self.store.open_call(row, run.options.owner) else None
+        if not await self.store.open_call(row, run.options.owner):
+            return None
+        if self.instrument is not None:
+            self._observed_calls[row.id] = observe(self.instrument.call, row)
+        return row
 
     def settle_call(self, run: Run, call: Call, sent: bool) -> Call:
         row = self._priced(call)
         self.store.settle_call(row, run.options.owner, sent)
+        if self.instrument is not None:
+            self._observed_calls.pop(row.id)(row)
         return row
 
     def _priced(self, call: Call) -> Call:
@@ -209,6 +219,8 @@ class Runner:
             self.tasks.start_soon(self._recover, ending)
 
     async def _recover(self, ending: Ending[Any]) -> None:
+        if self.instrument is not None:
+            observe(self.instrument.turn, TurnStart(ending.turn_id, self.name, 0.0))(ending)
         if self.on_end is not None:
             await call_on_end(self, ending, None)
         self.store.release(ending, self._recovered)

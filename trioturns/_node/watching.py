@@ -44,6 +44,11 @@ class Watcher:
         self._seq = after
         self._done = False
 
+    @property
+    def finished(self) -> bool:
+        """Whether the last event has been read, by this watcher or before its ``after``."""
+        return self._done
+
     def __aiter__(self) -> Self:
         return self
 
@@ -67,6 +72,7 @@ class _LocalWatcher(Watcher):
         super().__init__(after)
         self.changes = Changes()
         self._emitted = emitted
+        self._done = after > len(emitted.values)
 
     async def __anext__(self) -> Emission:
         emitted = self._emitted
@@ -74,7 +80,7 @@ class _LocalWatcher(Watcher):
             await self._pace()
         while self._seq >= len(emitted.values) and emitted.status is None and not self._done:
             await self.changes.next().wait()
-        if self._done or self._seq > len(emitted.values):
+        if self._done:
             raise StopAsyncIteration
         if self._seq < len(emitted.values):
             return self._next(emitted.values[self._seq])

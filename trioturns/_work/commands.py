@@ -12,6 +12,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._core import options
+from .._core.instruments import CommandEnd, observe
 from .._core.region import current_region
 from .jobs import Job, Result
 from .keepers import KeeperPool
@@ -69,6 +70,7 @@ async def supervised(spec: Spec, **how: Any) -> AsyncIterator[Job]:
     region.check()
     await trio.lowlevel.checkpoint_if_cancelled()
     job = await Job.start(spec, root.grace, before=region.check, **how)
+    observed = None if root.instrument is None else observe(root.instrument.command)
     overdue = region.overdue
     hurry = overdue._listen(lambda: job.end(0))
     try:
@@ -78,8 +80,11 @@ async def supervised(spec: Spec, **how: Any) -> AsyncIterator[Job]:
             await job.finish(root.grace)
         finally:
             overdue._forget(hurry)
-            if job.result is not None and job.result.killed:
+            killed = job.result is not None and job.result.killed
+            if killed:
                 region.call(root.note_escalation)
+            if observed is not None:
+                observed(CommandEnd(None if job.result is None else job.result.returncode, killed))
     if overdue.stopped:
         region.check()  # We ended it, so its result says nothing about the command.
 

@@ -74,6 +74,7 @@ class RunningCommand:
         self.stderr: trio.abc.ReceiveStream = stderr
         self._backlog = stderr
         self._job = job
+        self._partial_line = bytearray()
         self._over = trio.Event()
 
     def __repr__(self) -> str:
@@ -88,6 +89,24 @@ class RunningCommand:
     def truncated(self) -> bool:
         """Whether any of stderr was dropped because it was not read."""
         return self._backlog.truncated
+
+    async def read_line(self, max_length: int = MAX_OUTPUT) -> bytes:
+        """Return the next line of stdout, with its newline, or ``b""`` at the end.
+
+        This reads ahead, so use either it or `stdout`. Cancelling it loses nothing.
+        """
+        await trio.lowlevel.checkpoint()
+        unread, searched = self._partial_line, 0
+        while not (end := unread.find(b"\n", searched) + 1):
+            if (searched := len(unread)) > max_length:
+                raise ValueError(f"the command wrote a line of over {max_length} bytes")
+            if not (data := await self.stdout.receive_some()):
+                end = len(unread)
+                break
+            unread += data
+        line = bytes(unread[:end])
+        del unread[:end]
+        return line
 
     async def wait(self) -> int:
         """Wait until the command has exited and its tree is gone, and return its status."""

@@ -44,19 +44,15 @@ class _NodeProcess:
         self.role = role
         self.pid = command.pid
         self._command = command
-        self._unread = b""
 
     async def order(self, **fields: object) -> None:
         await self._command.stdin.send_all(json.dumps(fields).encode() + b"\n")
 
     async def expect(self, event: str) -> dict[str, Any]:
-        while b"\n" not in self._unread:
-            if not (data := await self._command.stdout.receive_some()):
-                last_words = b"".join([part async for part in self._command.stderr]).split(b"\n")
-                why = next((line for line in reversed(last_words) if line.strip()), b"no message")
-                raise Problem(f"the {self.role} node exited: {why.decode(errors='replace')}", 1)
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
+        if not (line := await self._command.read_line()):
+            last_words = b"".join([part async for part in self._command.stderr]).strip()
+            why = last_words.rpartition(b"\n")[2].decode(errors="replace") or "no message"
+            raise Problem(f"the {self.role} node exited: {why}", 1)
         facts: dict[str, Any] = json.loads(line)
         if facts["event"] != event:
             why = facts.get("why", "the model's whole answer came before it could be stopped")

@@ -1,0 +1,169 @@
+"""Guarantee 24: a canary in every kind of content reaches nothing that is logged or stored."""
+
+import asyncio
+import contextlib
+import logging
+import subprocess
+
+import httpx
+import pytest
+import trio
+
+import trioturns
+from tests.helpers import SECRET, begin, forever
+from tests.proxy import open_proxy
+from tests.test_otel import recorder
+from trioturns import Relay, git, http, open_node
+from trioturns.model import Model
+from trioturns.testing import Answer, ScriptedModel
+
+CANARY = "tweety" + "bird"  # In two halves, so that no line of source holds it.
+NAME = "identi" + "fier"
+
+
+def explode(*_):
+    try:
+        raise KeyError(CANARY)
+    except KeyError as cause:
+        raise ExceptionGroup(CANARY, [ValueError(CANARY)]) from cause
+
+
+async def crash(*_):
+    explode()
+
+
+async def failing_cleanup(text):
+    trioturns.defer(explode, text)
+    trioturns.emit(text)
+    with trioturns.current_signal().on_stop(explode):
+        trioturns.current_turn().nursery.start_soon(crash)
+        await forever()
+
+
+async def forgotten_asyncio_task():
+    await asyncio.wait([asyncio.create_task(crash())])
+
+
+async def test_content_reaches_no_log_span_repr_event_frame_or_file(tmp_path, caplog, capfd, repo):
+    caplog.set_level(logging.DEBUG)
+    shown, seen = [], recorder()
+    script = ScriptedModel(
+        Answer(CANARY, tool_calls=[("f", {"x": CANARY})], headers={"x-note": CANARY}),
+        Answer(CANARY, status=400),
+    )
+    store, secret = tmp_path / "turns.db", SECRET + CANARY
+
+    async def keep_reply(model):
+        shown.append(await model.complete([{"role": "user", "content": CANARY}]))
+
+    async def keep_command():
+        shown.append(
+            await trioturns.run_command(["echo", CANARY], env={"A": CANARY}, stdin=CANARY.encode())
+        )
+        async with trioturns.open_command(["echo", CANARY]) as command:
+            shown.append(command)
+        return CANARY
+
+    async def browse(url, header):
+        async with http.client() as client:
+            await client.get(
+                url.replace("//", f"//user:{CANARY}@") + f"/{CANARY}?key={CANARY}",
+                headers={"x": header},
+            )
+
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        url = await enter(script.serve())
+        model = await enter(Model("m", base_url=f"{url}?key={CANARY}", api_key=CANARY))
+        relay = Relay(secret=secret, listen="127.0.0.1:0")
+        node = await enter(
+            open_node(
+                store=store,
+                relay=relay,
+                lanes={NAME: 9},
+                on_end=explode,
+                instrument=seen.instrument,
+            )
+        )
+        proxy = await enter(open_proxy(node.relay.url))
+        peer = await enter(open_node(relay=Relay(secret=secret, peers=[proxy.url])))
+        await peer.relay.wait_connected(1)
+        events = await enter(peer.subscribe())
+        calls = [
+            (crash, CANARY),
+            (failing_cleanup, CANARY),
+            (keep_reply, model),
+            (keep_reply, model),
+            (keep_command,),
+            (browse, url, CANARY),
+            (browse, url, f"{CANARY}\n{CANARY}"),
+            (trioturns.run_command, ["sh", "-c", f"echo {CANARY} >&2; exit 1"]),
+            (trioturns.run_command, [CANARY]),
+            (git.worktree, repo, CANARY),
+            (trioturns.run_in_thread, explode),
+            (trioturns.run_in_process, explode, CANARY),
+            (trioturns.run_in_asyncio, forgotten_asyncio_task),
+        ]
+        options = {"keys": [NAME], "owner": NAME, "lane": NAME, "tags": {NAME: NAME}}
+        for call in calls:
+            turn = await node.start_turn(*call, **options)
+            ending = await turn.wait()
+            shown += [turn, ending, *ending.calls, await anext(events), await anext(events)]
+        turn = await begin(node, trio.sleep, 30, **options)
+        await node.send(turn.id, CANARY, by=NAME)
+        with pytest.raises(trioturns.Busy) as busy:
+            await node.start_turn(crash, CANARY, **options)
+        shown += [
+            busy.value,
+            *await peer.turns(),
+            await peer.stop_turn(turn.id, by=NAME),
+            await turn.wait(),
+        ]
+        shown += [
+            node,
+            model,
+            relay,
+            node.statistics(),
+            (await turn.wait()).outcome,
+            *script.requests[:2],
+        ]
+        stored = b"".join(
+            subprocess.check_output(["cat", path]) for path in tmp_path.glob("turns.db*")
+        )
+
+    assert [
+        ending.crash is not None for ending in shown if isinstance(ending, trioturns.Ending)
+    ].count(True) == 9
+    assert "ValueError at test_privacy.py" in caplog.text and NAME.encode() in stored
+    spans = [span.to_json() for span in seen.spans.get_finished_spans()]
+    places = {
+        "log": caplog.text,
+        "output": "".join(capfd.readouterr()),
+        "spans": "".join(spans) + seen.metrics.get_metrics_data().to_json(),
+        "reprs": "".join(f"{thing} {thing!r}" for thing in shown),
+    }
+    for place, text in places.items():
+        assert CANARY not in text and NAME not in text, place
+    assert CANARY.encode() not in stored + proxy.traffic
+
+
+async def test_other_httpx_clients_still_log(caplog):
+    caplog.set_level(logging.INFO)
+    await http.client().aclose()
+    async with httpx.AsyncClient(
+        transport=httpx.MockTransport(lambda _: httpx.Response(200))
+    ) as client:
+        await client.get("http://site.invalid/page")
+    assert "site.invalid/page" in caplog.text
+
+
+async def test_the_log_is_silent_when_all_is_well(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    async with open_node(
+        store=tmp_path / "db", relay=Relay(secret=SECRET, listen="127.0.0.1:0")
+    ) as node:
+        await node.run_turn(trioturns.run_command, ["true"])
+        await node.run_turn(ScriptedModel().model().complete, [])
+        await node.stop_turn((await begin(node)).id)
+        await node.start_turn(forever, timeout=0)
+    assert caplog.records == []
