@@ -1,0 +1,1 @@
+"""A chat that runs on several workers. Run: python -m examples.chat -h"""

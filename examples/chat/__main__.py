@@ -1,0 +1,96 @@
+"""The supervisor: one socket, several workers on it, and a restart for any that dies.
+
+hypercorn's own supervisor shuts every worker down when one is killed, so it is not used.
+"""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+
+import click
+import trio
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.option("--port", type=click.IntRange(0, 65535), default=8000)
+@click.option("--workers", type=click.IntRange(1), default=2)
+@click.option(
+    "--store", default="sqlite:///chat.db", envvar="CHAT_STORE", help="Or postgresql://..."
+)
+@click.option("--base-url", help="An OpenAI-compatible server. Its key is MODEL_API_KEY.")
+@click.option("--model", help="The model there. With neither, a stand-in is used.")
+@click.option("--daily-tokens", type=click.IntRange(0), default=200_000, help="For each user.")
+@click.option("--timeout", type=click.FloatRange(0), default=120, help="Seconds for an answer.")
+@click.option("--drain", type=click.FloatRange(0), default=30, help="Seconds, at a restart.")
+@click.option(
+    "--lease", type=click.FloatRange(1), default=10, help="Until a worker counts as dead."
+)
+def main(port, workers, **settings):
+    """Serve a chat on 127.0.0.1. SIGHUP restarts the workers, and no answer is lost."""
+    if (settings["base_url"] is None) != (settings["model"] is None):
+        raise click.UsageError("--base-url and --model go together")
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise click.ClickException(
+            f"can't use port {port} ({error.strerror}): pass --port"
+        ) from None
+    with listener:
+        settings |= {"secret": secrets.token_urlsafe(32), "socket": listener.fileno()}
+        raise SystemExit(trio.run(Supervisor(settings).run, workers, listener.getsockname()[1]))
+
+
+class Supervisor:
+    def __init__(self, settings):
+        self._settings = settings
+        self._serving = set()
+
+    async def run(self, workers, port):
+        with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as self._nursery:
+                for _ in range(workers):
+                    if not await self._nursery.start(self._keep_one_running):
+                        await self._retire(list(self._serving))
+                        return 1
+                print(f"Chat is at http://127.0.0.1:{port}", flush=True)
+                while await anext(signals) == signal.SIGHUP:
+                    for old in list(self._serving):
+                        if await self._nursery.start(self._keep_one_running):
+                            await self._retire([old])
+                self._settings = None
+                await self._retire(list(self._serving))
+        return 0
+
+    async def _retire(self, processes):
+        for process in processes:
+            self._serving.discard(process)
+            await process.stdin.aclose()  # That is its cue to drain, as is our own death.
+
+    async def _keep_one_running(self, task_status=trio.TASK_STATUS_IGNORED):
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-m", f"{__package__}.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[self._settings["socket"]],
+            env={**os.environ, "CHAT_SETTINGS": json.dumps(self._settings)},
+            start_new_session=True,  # Ctrl-C is ours to pass on.
+        )
+        async with process.stdin, process.stdout:
+            if ready := bool(await process.stdout.receive_some()):
+                self._serving.add(process)
+                print(f"Worker {process.pid} is up", flush=True)
+            task_status.started(ready)
+            if self._settings is None:
+                await self._retire([process])
+            await process.wait()
+        if process in self._serving and self._settings is not None:
+            self._serving.remove(process)
+            self._nursery.start_soon(self._keep_one_running)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""examples/chat, with real workers, in real Chromium."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import types
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.helpers import ROOT, alive, as_url, require
+
+THE_END = "real model instead."
+expect.set_options(timeout=20_000)
+
+
+@contextlib.contextmanager
+def serving(store, *options):
+    argv = [
+        sys.executable,
+        "-m",
+        "examples.chat",
+        "--port",
+        "0",
+        "--store",
+        as_url(store),
+        *options,
+    ]
+    with subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            workers = [int(process.stdout.readline().split()[1]) for _ in range(2)]
+            url = process.stdout.readline().split()[-1]
+            yield types.SimpleNamespace(url=url, workers=workers, process=process)
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("chat") / "chat.db", "--drain", "0") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(program, "Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=quiet) as opened,
+    ):
+        yield opened
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1100, "height": 680}) as context:
+        errors, page = [], context.new_page()
+        page.on("pageerror", errors.append)
+        yield page
+    assert errors == []
+
+
+def say(page, text, if_busy=None):
+    if if_busy is not None:
+        page.get_by_role("radio", name=if_busy).check()
+    page.get_by_role("textbox", name="Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def ask(page, url, text):
+    page.goto(url)
+    say(page, text)
+    expect(page.locator(".live")).to_contain_text(f"You said: {text}")
+
+
+def stored(page):
+    return page.locator("#log p:not(.live)")
+
+
+def live_turn(page, url):
+    [turn] = page.request.get(f"{url}/chats/{page.url.partition('#')[2]}").json()["turns"]
+    return turn
+
+
+def whole_answer(question):
+    return re.compile(
+        rf"^Assistant: You said: {re.escape(question)}\s+I am a (?!.*You said).*{THE_END}$",
+        re.DOTALL,
+    )
+
+
+def test_a_reload_resumes_the_answer_and_text_stays_text(page, server):
+    text = "<img src=x onerror=alert(1)> & <b>bold</b>"
+    ask(page, server.url, text)
+    page.reload()
+    expect(page.locator(".live")).to_contain_text(f"You said: {text}")
+    expect(stored(page)).to_have_text([f"You: {text}", whole_answer(text)])
+    expect(page.get_by_role("link", name=text)).to_have_attribute("aria-current", "page")
+    expect(page.locator("img, b, .live")).to_have_count(0)
+
+
+def test_stop_stores_no_answer(page, server):
+    ask(page, server.url, "Hello")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("status")).to_contain_text("Stopped")
+    expect(page.get_by_role("textbox")).to_be_focused()
+    page.reload()
+    expect(page.locator("#log p")).to_have_text(["You: Hello"])
+    expect(page.locator("#budget-label")).to_have_text(re.compile(r"^[1-9]\d of 200,000"))
+
+
+def test_stop_works_through_every_worker_and_only_for_the_owner(server):
+    # With no keep-alive, each request goes to whichever worker accepts it first.
+    options = {"base_url": server.url, "headers": {"X-Chat": "1", "Connection": "close"}}
+    with httpx.Client(**options) as owner, httpx.Client(**options) as stranger:
+        owner.get("/"), stranger.get("/")
+        chat, crossed = f"/chats/{owner.post('/chats', content='t').json()['id']}", set()
+        for _ in range(200):
+            owner.post(chat, content="Hello").raise_for_status()
+            [turn] = owner.get(chat).json()["turns"]
+            path = f"/turns/{turn['id']}"
+            assert stranger.post(f"{path}/stop").json()["state"] == "unknown"
+            assert {
+                stranger.get(f"{path}/events").status_code,
+                stranger.delete(chat).status_code,
+            } == {404}
+            assert owner.post(f"{path}/stop", headers={"X-Chat": ""}).status_code == 403
+            receipt = owner.post(f"{path}/stop").json()
+            assert receipt["state"] == "ended"
+            crossed.add(receipt["through"] != turn["node"])
+            if len(crossed) == 2:
+                break
+        assert crossed == {False, True}
+
+
+def test_a_second_message_replaces_steers_or_queues(page, server):
+    ask(page, server.url, "one")
+    say(page, "two", "Replace")
+    expect(page.locator(".live")).to_contain_text("You said: two")
+    say(page, "three", "Steer")
+    expect(page.locator(".live")).to_contain_text(
+        re.compile("You said: two.*You said: three", re.DOTALL)
+    )
+    say(page, "four", "Queue")
+    steered = re.compile(f"You said: two.*You said: three.*{THE_END}", re.DOTALL)
+    expect(stored(page)).to_have_text(["You: one", "You: two", "You: three", steered, "You: four"])
+    expect(page.locator(".live")).to_contain_text("You said: four")
+    if path := os.environ.get("CHAT_SCREENSHOT"):
+        expect(page.locator(".live")).to_contain_text("Try Stop")
+        page.screenshot(path=path)
+
+
+def test_deleting_a_chat_ends_its_turn_as_gone(page, server):
+    ask(page, server.url, "Hello")
+    turn = live_turn(page, server.url)
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Delete chat").click()
+    expect(page.locator("#chats li, #log p")).to_have_count(0)
+    assert '"status": "gone"' in page.request.get(f"{server.url}/turns/{turn['id']}/events").text()
+
+
+def test_the_deadline_and_the_budget_leave_notices(page, tmp_path):
+    with serving(tmp_path / "chat.db", "--timeout", "1", "--daily-tokens", "1250") as server:
+        ask(page, server.url, "Hello")
+        expect(page.locator(".notice")).to_have_text(["The answer took too long, and was stopped."])
+        say(page, "And again, at some length. " * 5)
+        expect(page.locator(".notice").last).to_contain_text("daily budget")
+        expect(page.locator(".assistant")).to_have_count(0)
+
+
+def test_a_killed_worker_leaves_a_notice_and_the_chat_goes_on(page, store):
+    with serving(store, "--lease", "2", "--drain", "0") as server:
+        ask(page, server.url, "Hello")
+        victim = int(live_turn(page, server.url)["node"].rpartition("-")[2])
+        assert victim in server.workers
+        os.kill(victim, signal.SIGKILL)
+        expect(page.locator("#log p")).to_have_text(["You: Hello", re.compile("interrupted")])
+        say(page, "Again")
+        expect(page.locator(".live")).to_contain_text("You said: Again")
+
+
+def test_a_restart_drains_and_the_page_misses_nothing(page, tmp_path):
+    with serving(tmp_path / "chat.db") as server:
+        ask(page, server.url, "Hello")
+        page.evaluate("window.followed = document.querySelector('.live')")
+        server.process.send_signal(signal.SIGHUP)
+        expect(stored(page)).to_have_text(["You: Hello", whole_answer("Hello")])
+        assert whole_answer("Hello").match("Assistant: " + page.evaluate("followed.textContent"))
+        assert [server.process.stdout.readline()[:6] for _ in range(2)] == ["Worker"] * 2
+    assert not any(map(alive, server.workers))

@@ -1,0 +1,81 @@
+"""examples/reviewer, on a real repository."""
+
+import json
+import math
+import re
+
+import pytest
+
+from tests.helpers import alive, eventually, program, sh_git
+from trioturns.testing import Answer, ScriptedModel
+
+
+@pytest.fixture
+def history(repo):
+    for number in range(2, 8):
+        (repo / "naïve file.txt").write_text(f"version {number}\n")
+        sh_git(repo, "commit", "-am", f"Write \x1b[31m[bold]version {number}")
+    return repo
+
+
+def reviewer(repo, out, *options):
+    return program("-m", "examples.reviewer", repo, "--commits", 8, "--out", out, *options)
+
+
+def verdicts(out):
+    return sorted(json.loads(path.read_text())["verdict"] for path in out.glob("*.json"))
+
+
+async def test_checks_decide_and_a_second_run_skips_what_is_done(history, temp, tmp_path):
+    check = "--check", "grep -v 'version 3' 'naïve file.txt'"
+    async with reviewer(history, tmp_path / "out", *check) as run:
+        said = await run.rest()
+    assert (run.process.returncode, verdicts(tmp_path / "out")) == (0, ["approve"] * 7 + ["reject"])
+    assert re.search(r"reject +Write \?\[31m\[bold\]version 3", said) and "\x1b" not in said
+    assert re.search(r"8 model calls, [\d,]+ tokens in, \d+ out; cost 0\.\d+", said)
+    async with reviewer(history, tmp_path / "out", *check) as run:
+        assert "0 to review, 8 already done" in await run.rest()
+    assert list(temp.iterdir()) == []
+
+
+async def test_a_failed_review_is_retried(repo, temp, tmp_path):
+    server = ScriptedModel(Answer(status=400), "**Reject**: no tests.")
+    async with (
+        server.serve() as url,
+        reviewer(repo, tmp_path / "out", "--base-url", url, "--model", "m") as run,
+    ):
+        assert "3 model calls" in await run.rest()
+    assert (run.process.returncode, verdicts(tmp_path / "out")) == (0, ["reject"] * 2)
+
+
+async def test_ctrl_c_leaves_nothing_and_the_next_run_does_the_rest(history, temp, tmp_path):
+    server, out, pids = (
+        ScriptedModel("APPROVE", "APPROVE", Answer(delay=math.inf)),
+        tmp_path / "out",
+        tmp_path / "pids",
+    )
+    check = f"sh -c 'grep -q \"version 2\" na* && echo $$ > {pids} && test ! -e {tmp_path}/go && exec sleep 40; true'"
+    async with server.serve() as url:
+        options = "--base-url", url, "--model", "m", "--check", check
+        async with reviewer(history, out, *options) as run:
+            await server.wait_for_request(5)
+            await eventually(lambda: pids.exists() and pids.read_text() and len(verdicts(out)) == 2)
+            await run.ctrl_c()
+            said = await run.rest()
+    assert (run.process.returncode, len(server.requests), "5 model calls" in said) == (130, 5, True)
+    assert sorted(path.suffix for path in out.iterdir()) == [".db", ".json", ".json"]
+    assert (list(temp.iterdir()), alive(int(pids.read_text()))) == ([], False)
+    assert len(sh_git(history, "worktree", "list").splitlines()) == 1
+    (tmp_path / "go").touch()
+    async with (
+        ScriptedModel("APPROVE").serve() as url,
+        reviewer(history, out, "--base-url", url, *options[2:]) as run,
+    ):
+        assert "6 to review, 2 already done" in await run.rest()
+    assert len(verdicts(out)) == 8
+
+
+async def test_a_folder_that_is_no_repository(temp, tmp_path):
+    async with reviewer(temp, tmp_path / "out") as run:
+        assert "not a git repository" in await run.rest()
+    assert (run.process.returncode, (tmp_path / "out").exists()) == (2, False)
