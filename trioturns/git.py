@@ -123,11 +123,14 @@ async def _worktree(repo: Path, rev: str) -> Path:
     # Only the registration is a shared write. The checkout, which can be long, is not.
     async with _exclusive(store):
         with trioturns.must_finish():
-            home = _Home.create(store)
+            home = _Home(store, Path(tempfile.mkdtemp(prefix=_prefix_for(store))).resolve())
             trioturns.defer(home.remove)
-            await _run("worktree", "add", "--detach", "--no-checkout", home.tree, commit, cwd=store)
+            await _run("worktree", "add", "--detach", "--no-checkout", home.tree, commit, cwd=repo)
+            home.claim()
     await _reclaim(store)
-    await _run("reset", "--hard", "--quiet", "--no-recurse-submodules", cwd=home.tree)
+    # Named outright, or a core.worktree in the repository would aim this at the user's files.
+    here = "--git-dir", home.entry, "--work-tree", home.tree
+    await _run(*here, "reset", "--hard", "--quiet", "--no-recurse-submodules", cwd=home.tree)
     return home.tree
 
 
@@ -188,34 +191,42 @@ async def _exclusive(store: Path) -> AsyncIterator[None]:
 
 
 class _Home:
-    """A temporary directory with one worktree in it. It is locked while a turn owns it."""
+    """A temporary directory with one worktree in it.
 
-    def __init__(self, store: Path, folder: Path, lock: int | None) -> None:
+    Its owner locks git's entry for it, which every user of the repository can see. Entry
+    and lock come into being under the repository's lock, so an unlocked one is an orphan.
+    """
+
+    def __init__(self, store: Path, folder: Path) -> None:
         self._store = store
         self._folder = folder
-        self._lock = lock
-        # git names the worktree's entry after this, so the entry tells whose it is.
-        self.tree = folder / folder.name
-        self._entry = store / "worktrees" / folder.name
+        self._lock: int | None = None
+        self.tree = folder / folder.name  # git names the entry after this.
+        self.entry = store / "worktrees" / folder.name
 
-    @classmethod
-    def create(cls, store: Path) -> _Home:
-        """The caller holds the repository's lock, so `_reclaim` can't see it unlocked."""
-        folder = Path(tempfile.mkdtemp(prefix=_prefix_for(store))).resolve()
-        return cls(store, folder, _try_lock(folder))
+    def claim(self) -> bool:
+        try:
+            self._lock = _try_lock(self.entry)
+        except FileNotFoundError:
+            return True
+        return self._lock is not None
 
     async def remove(self) -> None:
         try:
             # The entry goes last, so that a crash in between leaves a trail to follow.
             await trioturns.run_in_thread(_remove_tree, self._folder)
-            if self._entry.exists():
+            if self.entry.exists():
                 async with _exclusive(self._store):
-                    _remove_tree(self._entry)
+                    _remove_tree(self.entry)
                     with contextlib.suppress(OSError):
-                        self._entry.parent.rmdir()
+                        self.entry.parent.rmdir()
         finally:
-            if self._lock is not None:
-                _unlock(self._lock)
+            self.let_go()
+
+    def let_go(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            _unlock(lock)
 
 
 def _prefix_for(store: Path) -> str:
@@ -225,21 +236,17 @@ def _prefix_for(store: Path) -> str:
 
 async def _reclaim(store: Path) -> None:
     """Remove this user's worktrees of the repository whose application has died."""
-    while True:
+    with contextlib.ExitStack() as claims:
         async with _exclusive(store):
-            orphan = next(_orphans(store), None)
-        if orphan is None:
-            return
-        try:
-            with trioturns.finalizer():
+            orphans = list(_claim_orphans(store))
+        for orphan in orphans:
+            claims.callback(orphan.let_go)
+        for orphan in orphans:
+            with contextlib.suppress(OSError), trioturns.must_finish():
                 await orphan.remove()
-                continue
-        except OSError:
-            pass
-        return
 
 
-def _orphans(store: Path) -> Iterator[_Home]:
+def _claim_orphans(store: Path) -> Iterator[_Home]:
     temporary = Path(tempfile.gettempdir())
     folders = {folder.name: folder for folder in temporary.glob(f"{_prefix_for(store)}*")}
     for entry in (store / "worktrees").glob(f"{_PREFIX}*"):
@@ -251,17 +258,16 @@ def _orphans(store: Path) -> Iterator[_Home]:
                 folders[entry.name] = folder
     for folder in folders.values():
         with contextlib.suppress(OSError):
-            if not os.path.lexists(folder):
-                yield _Home(store, folder, None)
-            elif folder.lstat().st_uid == os.geteuid() and (lock := _try_lock(folder)):
-                yield _Home(store, folder, lock)
+            ours = not os.path.lexists(folder) or folder.lstat().st_uid == os.geteuid()
+            if ours and (home := _Home(store, folder)).claim():
+                yield home
 
 
 def _remove_tree(folder: Path) -> None:
     try:
         shutil.rmtree(folder)
-    except FileNotFoundError:
-        pass
+    except FileNotFoundError:  # It is gone, or somebody else is removing it too.
+        shutil.rmtree(folder, ignore_errors=True)
     except PermissionError:  # Builds leave read-only directories.
         for parent, names, _ in os.walk(folder):
             for path in (Path(parent, name) for name in names):

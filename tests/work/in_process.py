@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import pathlib
 import signal
@@ -121,3 +122,41 @@ def leave_behind(sleep):
 
 def surroundings():
     return os.getcwd(), os.environ.get("SOME_VARIABLE"), trioturns.current_turn().id
+
+
+def poll_and_clean_up(log):
+    trioturns.emit("polling")
+    while not trioturns.current_signal().stopped:
+        pass
+    time.sleep(0.1)
+    note(log, trioturns.current_signal().reason)
+
+
+def run_own_loop(log):
+    async def main():
+        try:
+            trioturns.emit("asleep")
+            await trio.sleep(40)
+        finally:
+            note(log, trioturns.current_signal().reason)
+
+    trio.run(main)
+
+
+def use_a_pool():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply_async(time.sleep, (40,))
+        time.sleep(0.1)
+    return "terminated"
+
+
+def report_keeper_and_sleep():
+    trioturns.emit([os.getppid(), os.getpid()])
+    time.sleep(40)
+
+
+async def die_in_a_shared_write(path):
+    with trioturns.must_finish():
+        await trioturns.run_command(
+            ["sh", "-c", f"kill -9 {os.getpid()}; sleep 0.2; echo whole > {path}"]
+        )

@@ -1,11 +1,13 @@
 """`run_in_asyncio`, also with real asyncio-only agent libraries."""
 
 import asyncio
+import concurrent.futures
 import math
 import threading
 import time
 
 import pytest
+import trio
 
 import trioturns
 from trioturns import git, http, run_in_asyncio
@@ -192,3 +194,66 @@ async def test_a_real_agent_library(node, tree, agent, stop_in):
     else:
         assert (ending.status, ending.crash, tree.pids()) == ("stopped", None, [])
         assert accuracies == (["exact"] if stop_in == "tool" else ["exact", "unknown"])
+
+
+async def test_a_shared_write_defers_asyncios_own_timeouts(node):
+    async def work(wait_after):
+        try:
+            async with asyncio.timeout(0.02):
+                with trioturns.must_finish():
+                    written = (
+                        await trioturns.run_command(["sh", "-c", "sleep 0.1; printf done"])
+                    ).stdout
+                if wait_after:
+                    await asyncio.sleep(40)
+        except TimeoutError:
+            written += b" late"
+        await asyncio.sleep(0.01)
+        return written
+
+    assert [await node.run_turn(run_in_asyncio, work, wait) for wait in (False, True)] == [
+        b"done",
+        b"done late",
+    ]
+
+
+async def test_one_tasks_step_does_not_shelter_its_sibling(node):
+    async def write():
+        with trioturns.must_finish():
+            trioturns.emit("writing")
+            await sibling_cut.wait()
+
+    async def read():
+        try:
+            await asyncio.sleep(40)
+        finally:
+            sibling_cut.set()
+
+    async def work():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(read())
+            group.create_task(write())
+
+    sibling_cut = asyncio.Event()
+    with trio.fail_after(20):
+        assert (await node.stop_turn((await started(node, work)).id)).status == "stopped"
+
+
+async def test_cancelling_all_tasks_hangs_no_turn_and_own_pools_are_waited_for(node):
+    async def tidy(pool):
+        asyncio.get_running_loop().run_in_executor(
+            pool, lambda: time.sleep(0.1) or log.append("thread")
+        )
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    async def sleep():
+        trioturns.emit("asleep")
+        await asyncio.sleep(40)
+
+    log, bystander = [], await started(node, sleep)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        await node.run_turn(run_in_asyncio, tidy, pool)
+        assert (log, (await bystander.wait()).status) == (["thread"], "failed")

@@ -249,3 +249,29 @@ def test_the_package_imports_without_posix_modules_and_commands_say_why_not():
         [sys.executable, "-c", source], cwd=ROOT, capture_output=True, text=True, check=True
     )
     assert said.stdout.count("on Windows: run it under WSL") == 2
+
+
+async def test_a_server_can_write_while_it_shuts_down(tree, tmp_path):
+    text = (
+        f"trap 'head -c 200000 /dev/zero; echo > {tmp_path}/clean; exit' TERM; {tree.sleep} & wait"
+    )
+    async with open_command(sh(text)):
+        await tree.grown()
+    assert (tmp_path / "clean").exists()
+
+
+async def test_lines_are_read_whole_and_bounded():
+    async with open_command(sh("printf 'one\\ntw'; sleep 0.05; printf 'o\\nend'")) as command:
+        assert [await command.read_line() for _ in range(4)] == [b"one\n", b"two\n", b"end", b""]
+    async with open_command(["cat", "/dev/zero"]) as command:
+        with pytest.raises(ValueError, match="over 100000 bytes"):
+            await command.read_line(100_000)
+
+
+async def test_a_warm_keeper_follows_the_umask():
+    await run_command(["true"])
+    before = os.umask(0o073)
+    try:
+        assert (await run_command(sh("umask"))).stdout == b"0073\n"
+    finally:
+        os.umask(before)

@@ -179,3 +179,28 @@ async def test_the_worktrees_of_a_killed_application_are_reclaimed_and_no_others
     await node.run_turn(read_from, repo, "HEAD")
     sh_git(repo, "worktree", "remove", tmp_path / "the user's own")
     assert_untouched(repo, temp)
+
+
+async def test_the_users_files_are_safe_from_an_odd_configuration(node, repo, temp, monkeypatch):
+    sh_git(repo, "config", "extensions.worktreeConfig", "true")
+    sh_git(repo, "config", "core.worktree", repo)
+    (repo / "naïve file.txt").write_text("uncommitted")
+    for name, value in {
+        "COUNT": "1",
+        "KEY_0": "safe.bareRepository",
+        "VALUE_0": "explicit",
+    }.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    assert await node.run_turn(read_from, repo, "HEAD~") == "version 0\n"
+    assert (repo / "naïve file.txt").read_text() == "uncommitted"
+
+
+async def test_a_live_worktree_whose_folder_is_out_of_sight_is_not_reclaimed(node, repo, temp):
+    async def body():
+        tree = await git.worktree(repo, "HEAD")
+        hidden = tree.parent.rename(temp.parent / "another container's")
+        await node.run_turn(read_from, repo, "HEAD")
+        hidden.rename(tree.parent)
+        return await git.run("status", "--porcelain", cwd=tree)
+
+    assert await node.run_turn(body) == ""

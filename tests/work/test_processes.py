@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 import traceback
 
@@ -226,3 +228,47 @@ async def test_it_works_in_hypercorns_daemonic_workers(tmp_path):
             await client.aclose()
             server.signal(signal.SIGTERM)
             await server.rest()
+
+
+@pytest.mark.parametrize("fn", [in_process.poll_and_clean_up, in_process.run_own_loop])
+async def test_the_stop_does_not_break_into_cleanup_or_an_event_loop(node, tmp_path, capfd, fn):
+    turn = await node.start_turn(run_in_process, fn, tmp_path / "log", grace=20)
+    await first_emission(node, turn)
+    await node.stop_turn(turn.id)
+    assert ((tmp_path / "log").read_text(), (await turn.wait()).crash, capfd.readouterr().err) == (
+        "stopped ",
+        None,
+        "",
+    )
+
+
+async def test_a_workers_forks_obey_sigterm(node):
+    assert await node.run_turn(run_in_process, in_process.use_a_pool, timeout=20) == "terminated"
+
+
+async def test_a_workers_shared_write_finishes_after_its_death(node, tmp_path):
+    with pytest.raises(trioturns.ProcessDied):
+        await node.run_turn(run_in_process, in_process.die_in_a_shared_write, tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "whole\n"
+
+
+async def test_a_workers_killed_keeper_ends_it_and_nothing_that_shares_its_stdout(tmp_path):
+    source = """
+        import os, subprocess, trio, trioturns
+        from tests.work import in_process
+
+        async def main():
+            async with trioturns.open_node() as node:
+                turn = await node.start_turn(trioturns.run_in_process, in_process.report_keeper_and_sleep)
+                async with node.watch(turn.id) as events:
+                    keeper, worker = (await anext(events)).value
+                with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+                    os.kill(keeper, 9)
+                    print((await turn.wait()).crash.split()[0], worker)
+                print(bystander.returncode)
+
+        trio.run(main)
+    """
+    async with program("-c", textwrap.dedent(source), stderr=subprocess.DEVNULL) as app:
+        crash, worker, bystander = (await app.rest()).split()
+    assert (crash, alive(worker), bystander) == ("KeeperDied", False, "0")

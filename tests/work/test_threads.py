@@ -112,3 +112,59 @@ async def test_any_thread_can_stop_a_turn(node):
     ]
     await trio.to_thread.run_sync(lambda: (turns[0].stop("gone"), source.stop()))
     assert [(await turn.wait()).status for turn in turns] == ["gone", "stopped"]
+
+
+async def test_what_a_thread_runs_on_trio_is_cancelled_outside_its_steps(node):
+    def work():
+        try:
+            trio.from_thread.run(parked)
+        finally:
+            with trioturns.finalizer():
+                log.append(trio.from_thread.run(trioturns.run_command, ["true"]).returncode)
+
+    async def parked():
+        entered.set()
+        await trio.sleep(30)
+
+    entered, log = trio.Event(), []
+    turn = await node.start_turn(run_in_thread, work, grace=20)
+    await entered.wait()
+    assert ((await node.stop_turn(turn.id)).status, log, (await turn.wait()).crash) == (
+        "stopped",
+        [0],
+        None,
+    )
+
+
+async def test_a_thread_of_the_applications_own_task_does_not_get_the_turns_stop(node, nursery):
+    async def background():
+        await turn.wait()
+        results.append(await trio.to_thread.run_sync(trioturns.check_stop))
+
+    async def body():
+        nursery.start_soon(background)
+        await trio.sleep(30)
+
+    results, turn = [], await node.start_turn(body)
+    (await reaches(turn)).stop()
+    assert await eventually(lambda: results) == [None]
+
+
+async def test_a_finalizer_in_a_thread_that_trio_let_go_of_cannot_harm_the_node(caplog):
+    def straggler():
+        with trioturns.finalizer(timeout=0.1):
+            entered.set()
+            release.wait(30)
+
+    async def body():
+        await trio.to_thread.run_sync(straggler, abandon_on_cancel=True)
+
+    entered, release = threading.Event(), threading.Event()
+    async with trioturns.open_node(on_end=lambda ending: trio.sleep(0.2)) as node:
+        turn = await node.start_turn(body)
+        await eventually(entered.is_set)
+        await node.stop_turn(turn.id)
+        await trio.sleep(0.3)
+        assert (turn.state, caplog.text) == ("ended", "")
+        release.set()
+        await eventually(lambda: "TooSlowError" in caplog.text)

@@ -16,7 +16,7 @@ from .._core.instruments import CommandEnd, observe
 from .._core.region import current_region
 from .jobs import Job, Result
 from .keepers import KeeperPool
-from .pools import pool_of
+from .pools import place_in, pool_of
 from .spec import Spec, StrOrPath, make_spec
 
 MAX_OUTPUT: Final = 16 << 20
@@ -69,7 +69,7 @@ async def supervised(spec: Spec, **how: Any) -> AsyncIterator[Job]:
     root = region.root
     region.check()
     await trio.lowlevel.checkpoint_if_cancelled()
-    job = await Job.start(spec, root.grace, before=region.check, **how)
+    job = await Job.start(spec, root.grace, region.check, **how)
     observed = None if root.instrument is None else observe(root.instrument.command)
     overdue = region.overdue
     hurry = overdue._listen(lambda: job.end(0))
@@ -127,7 +127,8 @@ async def run_command(
 
 
 async def _run(spec: Spec, stdin: bytes, max_output: int, timeout: float) -> tuple[Result, bool]:
-    async with _room(), supervised(spec, stdin=stdin, max_output=max_output) as job:
+    room = pool_of(KeeperPool).room
+    async with place_in(room), supervised(spec, stdin=stdin, max_output=max_output) as job:
         if timeout == math.inf:
             await job.wait()
         else:
@@ -135,20 +136,3 @@ async def _run(spec: Spec, stdin: bytes, max_output: int, timeout: float) -> tup
                 await job.wait()
         timed_out = job.result is None
     return await job.wait(), timed_out
-
-
-@contextlib.asynccontextmanager
-@enable_ki_protection
-async def _room() -> AsyncIterator[None]:
-    if current_region().protected:  # Cleanup must not queue behind the work of other turns.
-        yield
-        return
-    room, ticket = pool_of(KeeperPool).room, object()
-    try:
-        room.acquire_on_behalf_of_nowait(ticket)
-    except trio.WouldBlock:
-        await room.acquire_on_behalf_of(ticket)
-    try:
-        yield
-    finally:
-        room.release_on_behalf_of(ticket)

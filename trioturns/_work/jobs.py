@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import math
 import os
 import signal
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .keeper import MOMENT
 from .keepers import Keeper, KeeperDied, KeeperPool
 from .pools import pool_of
 from .spec import Spec
+
+Descriptors: TypeAlias = Callable[[], contextlib.AbstractContextManager[Sequence[int] | None]]
 
 
 class Result(NamedTuple):
@@ -29,7 +33,8 @@ class Result(NamedTuple):
 class Job:
     """Whoever starts a job must await `finish`, or `wait` to its end."""
 
-    def __init__(self, pool: KeeperPool, keeper: Keeper, spec: Spec) -> None:
+    def __init__(self, pool: KeeperPool, keeper: Keeper, spec: Spec, own_output: bool) -> None:
+        self._own_output = own_output
         self.pid: int | None = None
         self.result: Result | None = None
         self._pool = pool
@@ -37,40 +42,55 @@ class Job:
         self._spec = spec
         self._pipes: list[int] = []
         self._error: Exception | None = None
+        self._grace_given = math.inf
 
     @classmethod
     @enable_ki_protection
     async def start(
-        cls, spec: Spec, grace: float, *, stdin: bytes = b"", max_output: int = 0,
-        fds: Sequence[int] = (), before: Callable[[], None] | None = None,
-    ) -> Job:  # fmt: skip
-        """Hand a command to a keeper. If this raises, the command has not begun."""
+        cls,
+        spec: Spec,
+        grace: float,
+        check: Callable[[], None],
+        *,
+        stdin: bytes = b"",
+        max_output: int = 0,
+        descriptors: Descriptors = contextlib.nullcontext,
+        own_output: bool = True,
+    ) -> Job:
+        """Hand a command to a keeper. If this raises, the command has not begun.
+
+        ``check`` and ``descriptors`` are called once there is a keeper, so that a command
+        which waits for one holds none. Without ``own_output``, others write to its stdout.
+        """
         pool = pool_of(KeeperPool)
         keeper = await pool.take()
+        request, posted = ("run", spec.argv, spec.env, spec.cwd, stdin, max_output, grace), False
         try:
-            if before is not None:
-                before()
-            request = marshal.dumps(
-                ("run", spec.argv, spec.env, spec.cwd, stdin, max_output, grace)
-            )
-        except BaseException:
-            pool.give_back(keeper)
-            raise
-        try:
-            if not keeper.wire.post(request, fds):
+            check()
+            with descriptors() as fds:
+                posted = True
+                whole = keeper.wire.post(marshal.dumps(request), fds or ())
+            if not whole:
                 await keeper.wire.flush()
         except BaseException as error:
-            keeper.retire()
+            keeper.retire() if posted else pool.give_back(keeper)
             if isinstance(error, ConnectionError):
                 raise KeeperDied("the command's keeper was killed before it began") from None
             raise
-        return cls(pool, keeper, spec)
+        return cls(pool, keeper, spec, own_output)
+
+    @property
+    def kept(self) -> bool:
+        """Whether the keeper is still there."""
+        return self._keeper is not None and self._keeper.wire.peek() != b""
 
     def end(self, grace: float) -> None:
         """Have the tree terminated now, and killed after ``grace`` or a moment."""
         if (keeper := self._keeper) is not None:
             with contextlib.suppress(OSError):  # A dead keeper shows in `wait`.
-                keeper.wire.post(marshal.dumps(("end", grace)))
+                if grace < self._grace_given:
+                    self._grace_given = grace
+                    keeper.wire.post(marshal.dumps(("end", grace)))
                 os.kill(keeper.process.pid, signal.SIGCONT)  # It is our unreaped child.
 
     async def wait_started(self) -> int:
@@ -86,12 +106,13 @@ class Job:
     @enable_ki_protection
     async def finish(self, grace: float) -> None:
         """End the tree and wait until it is gone. SIGKILL bounds this."""
-        self.end(grace)
         interruption = None
         with trio.CancelScope(shield=True):
             while self._keeper is not None:
+                self.end(grace)  # Again and again, in case the tree suspends its keeper.
                 try:
-                    await self._advance()
+                    with trio.move_on_after(MOMENT / 2):
+                        await self._advance()
                 except KeyboardInterrupt as error:
                     interruption = error
                     self.end(0)
@@ -108,7 +129,7 @@ class Job:
         except ConnectionError:
             return await self._sweep(keeper)
         if kind == "started":
-            self.pid, self._pipes = fields
+            self.pid, self._pipes = fields[0], fields[1] if self._own_output else []
             return
         self._keeper = None
         if kind == "failed":

@@ -31,9 +31,21 @@ class KeeperDied(subprocess.SubprocessError):
     """
 
 
-def _traits() -> tuple[object, ...]:
-    """A keeper started before the application dropped its privileges must not serve it."""
-    return os.getuid(), os.geteuid(), os.getegid(), PORTABLE
+def traits() -> tuple[object, ...]:
+    """What a new process would inherit. A warm one that differs must not be used."""
+    return os.getuid(), os.geteuid(), os.getegid(), os.getgroups(), _umask(), PORTABLE
+
+
+def _umask() -> bytes | None:
+    """The other way to read it is to set it, which other threads would feel."""
+    try:
+        fd = os.open("/proc/self/status", os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        return os.read(fd, 100).partition(b"Umask:")[2][:5]
+    finally:
+        os.close(fd)
 
 
 class Keeper:
@@ -57,7 +69,7 @@ class Keeper:
             ours.close()
             raise
         self.wire = Wire(ours)
-        self.traits = _traits()
+        self.traits = traits()
         self.portable = PORTABLE
 
     async def receive(self) -> tuple[Any, ...]:
@@ -99,7 +111,7 @@ class KeeperPool:
     def _take_idle(self) -> Keeper | None:
         while self._idle:
             keeper = self._idle.pop()
-            if keeper.traits == _traits() and keeper.process.poll() is None:
+            if keeper.traits == traits() and keeper.process.poll() is None:
                 return keeper
             keeper.retire()
         return None

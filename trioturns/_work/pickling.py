@@ -71,7 +71,11 @@ def pack(result: outcome.Outcome[Any]) -> Packed:
         loads(data := pickle.dumps(error))
     except Exception:
         data = pickle.dumps(RemoteError(traceback.format_exception_only(error)[-1].strip()))
-    return data, "".join(traceback.format_exception(error)), place_of(next(leaves(error))) or place_of(error)
+    return (
+        data,
+        "".join(traceback.format_exception(error)),
+        place_of(next(leaves(error))) or place_of(error),
+    )
 
 
 def unpack(packed: Packed) -> Any:

@@ -10,6 +10,9 @@ from collections.abc import AsyncIterator
 from typing import Protocol, TypeVar
 
 import trio
+from trio.lowlevel import enable_ki_protection
+
+from .._core.region import current_region
 
 
 class Pool(Protocol):
@@ -68,3 +71,21 @@ async def keeping_warm() -> AsyncIterator[None]:
         pools.nodes -= 1
         if not pools.nodes:
             await pools.clear()
+
+
+@contextlib.asynccontextmanager
+@enable_ki_protection
+async def place_in(room: trio.CapacityLimiter) -> AsyncIterator[None]:
+    """Queue for a place. A protected step does not: it must not wait for other turns' work."""
+    if current_region().protected:
+        yield
+        return
+    ticket = object()
+    try:
+        room.acquire_on_behalf_of_nowait(ticket)
+    except trio.WouldBlock:
+        await room.acquire_on_behalf_of(ticket)
+    try:
+        yield
+    finally:
+        room.release_on_behalf_of(ticket)

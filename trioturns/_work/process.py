@@ -20,7 +20,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._core.guest import Guest
-from .._core.loop import from_any_thread
+from .._core.loop import Changes, from_any_thread
 from .._core.options import check_callable
 from .._core.region import Region, current_region
 from .._core.signal import Stopped
@@ -28,14 +28,15 @@ from .._core.steps import Step
 from . import pickling
 from .jobs import Job
 from .keeper import MOMENT
-from .keepers import KeeperPool
-from .pools import pool_of
+from .keepers import KeeperDied, KeeperPool, traits
+from .pools import place_in, pool_of
 from .spec import make_spec, require_posix
 from .wire import Wire
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+MAX_WORKERS: Final = 64
 MAX_IDLE_WORKERS: Final = 4
 #: The least time between a worker's being cancelled and its tree's SIGTERM.
 HEARING: Final = 0.05
@@ -66,16 +67,10 @@ class _Worker:
     def __init__(self, job: Job, wire: Wire) -> None:
         self.job = job
         self.wire = wire
-        self.user = os.geteuid()
+        self._traits = traits()
 
     def usable(self) -> bool:
-        try:
-            self.wire.socket.recv(1, socket.MSG_PEEK)
-        except BlockingIOError:
-            return self.user == os.geteuid()
-        except OSError:
-            pass
-        return False
+        return self.wire.peek() is None and self.job.kept and self._traits == traits()
 
     async def dismiss(self, grace: float) -> None:
         self.wire.close()
@@ -86,6 +81,7 @@ class _Workers:
     def __init__(self) -> None:
         pool_of(KeeperPool)  # So that it is cleared after this pool, which gives it keepers.
         self._idle: list[_Worker] = []
+        self.room = trio.CapacityLimiter(MAX_WORKERS)
 
     @enable_ki_protection
     async def take(self, grace: float) -> _Worker:
@@ -101,7 +97,11 @@ class _Workers:
         try:
             with theirs, open(os.devnull, "rb") as nothing:  # noqa: ASYNC230
                 fds = nothing.fileno(), 1, 2, theirs.fileno()
-                return _Worker(await Job.start(spec, grace, fds=fds), Wire(ours))
+                inherit = functools.partial(contextlib.nullcontext, fds)
+                job = await Job.start(
+                    spec, grace, lambda: None, descriptors=inherit, own_output=False
+                )
+                return _Worker(job, Wire(ours))
         except BaseException:
             ours.close()
             raise
@@ -123,7 +123,8 @@ class _ProcessGuest(Guest):
         super().__init__(parent)
         self._worker = worker
         self._steps: dict[int, Step] = {}
-        self._requests: dict[int, trio.CancelScope] = {}
+        self._requests: dict[int, tuple[trio.CancelScope, Region]] = {}
+        self._answered = Changes()
         self._helpers: trio.Nursery | None = None
         self._flushing = False
         self._cancelled_at: float | None = None
@@ -134,6 +135,7 @@ class _ProcessGuest(Guest):
         try:
             async with trio.open_nursery() as helpers:
                 self._helpers = helpers
+                helpers.start_soon(self._mind_keeper)
                 self._tell("call", call, self._setting())
                 if self.cancelled:
                     self.interrupt()
@@ -149,6 +151,11 @@ class _ProcessGuest(Guest):
         if self.cancelled:
             raise Stopped(self.signal.reason or "stopped")
         raise ProcessDied((await self._worker.job.wait()).returncode)
+
+    async def _mind_keeper(self) -> None:
+        """If the keeper is killed, this sweeps, which ends the worker and so the call."""
+        with contextlib.suppress(KeeperDied, OSError):  # `run` raises it.
+            await self._worker.job.wait()
 
     def _setting(self) -> dict[str, Any]:
         root, left = self.root, self.root.deadline - trio.current_time()
@@ -167,12 +174,16 @@ class _ProcessGuest(Guest):
 
     async def _part(self, keep: bool) -> None:
         worker = self._worker
-        for scope in self._requests.values():
-            scope.cancel()
+        for scope, region in self._requests.values():
+            if region is self:
+                scope.cancel()
+            else:  # A shared write goes on without the worker, within its step's limit.
+                region.overdue._listen(from_any_thread(scope.cancel))
         if keep and not self._steps:
             return await pool_of(_Workers).give_back(worker)
         with self.overdue.on_stop(from_any_thread(lambda: worker.job.end(0))):
             await worker.dismiss(self.root.grace)
+        await self._answered.until(lambda: not self._requests)
         while self._steps:
             self.root.close_step(self._steps.popitem()[1])
         if worker.job.result is not None and worker.job.result.killed:
@@ -227,8 +238,8 @@ class _ProcessGuest(Guest):
             if kind == "result":
                 return fields[0], fields[1]
             if kind == "abort":
-                if (scope := self._requests.get(fields[0])) is not None:
-                    scope.cancel()
+                if fields[0] in self._requests:
+                    self._requests[fields[0]][0].cancel()
                 continue
             number, inside, request = fields
             region = self._steps.get(inside) or self
@@ -239,7 +250,8 @@ class _ProcessGuest(Guest):
     def _act(self, kind: str, number: int, region: Region, request: bytes) -> object:
         args = pickling.loads(request)
         if kind == "await":
-            scope = self._requests[number] = trio.CancelScope()
+            scope = trio.CancelScope()
+            self._requests[number] = scope, region
             self.serve(region, scope, args, functools.partial(self._answer, number))
         elif kind == "open_step":
             step = Step(region, args[0], cleanup=args[1])
@@ -257,6 +269,7 @@ class _ProcessGuest(Guest):
 
     def _answer(self, number: int, result: outcome.Outcome[Any] | None) -> None:
         self._requests.pop(number, None)
+        self._answered.notify()
         self._tell("answer", number, None if result is None else pickling.pack(result))
 
 
@@ -292,11 +305,12 @@ async def _run(call: bytes) -> pickling.Packed:
     region.check()
     await trio.lowlevel.checkpoint_if_cancelled()
     workers = pool_of(_Workers)
-    worker = await workers.take(region.root.grace)
-    try:
-        region.check()
-    except Stopped:
-        await workers.give_back(worker)
-        raise
-    guest = _ProcessGuest(region, worker)
-    return await guest.attend(functools.partial(guest.run, call))
+    async with place_in(workers.room):
+        worker = await workers.take(region.root.grace)
+        try:
+            region.check()
+        except Stopped:
+            await workers.give_back(worker)
+            raise
+        guest = _ProcessGuest(region, worker)
+        return await guest.attend(functools.partial(guest.run, call))

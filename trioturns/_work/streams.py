@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 import trio
 
@@ -131,37 +131,46 @@ async def open_command(
 ) -> AsyncIterator[RunningCommand]:
     """Start a command with pipes to its stdin, stdout and stderr.
 
-    However the block ends, the pipes are closed and what is left of the tree is ended, as
+    However the block ends, stdin is closed and what is left of the tree is ended, as
     in `run_command`. To let the command finish, await `RunningCommand.wait` in the block.
     """
     spec = make_spec(argv, cwd, env)
     backlog = _Backlog(options.count("max_output", max_output, least=0))
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError("open_command gives trio streams: from asyncio, use run_command")
-    async with contextlib.AsyncExitStack() as stack:
+    pipes: list[trio.lowlevel.FdStream] = []
+
+    @contextlib.contextmanager
+    def make_pipes() -> Iterator[list[int]]:
         with contextlib.ExitStack() as theirs:
-            (stdin, their_in), (stdout, their_out), (stderr, their_err) = [
-                _pipe(stack, theirs, we_write) for we_write in (True, False, False)
-            ]
-            # Its last words on stderr are read until the tree is gone.
-            pump = await stack.enter_async_context(open_services())
-            pump.start_soon(backlog.fill_from, stderr)
-            fds = their_in, their_out, their_err
-            job = await stack.enter_async_context(supervised(spec, fds=fds))
-        command = RunningCommand(job, await job.wait_started(), stdin, stdout, backlog)
-        stack.callback(stdout.close)
-        stack.callback(stdin.close)
-        async with open_services() as follower:
-            follower.start_soon(command._follow)
-            yield command
+            ends = []
+            for we_write in (True, False, False):
+                their_end, our_end = os.pipe() if we_write else reversed(os.pipe())
+                theirs.callback(os.close, their_end)
+                ends.append(their_end)
+                pipes.append(trio.lowlevel.FdStream(our_end))
+            yield ends
+
+    try:
+        # Output is read until the tree is gone, or its last words would kill it by SIGPIPE.
+        async with open_services() as readers, supervised(spec, descriptors=make_pipes) as job:
+            stdin, stdout, stderr = pipes
+            readers.start_soon(backlog.fill_from, stderr)
+            command = RunningCommand(job, await job.wait_started(), stdin, stdout, backlog)
+            try:
+                async with open_services() as follower:
+                    follower.start_soon(command._follow)
+                    yield command
+            finally:
+                stdin.close()
+                readers.start_soon(_discard, stdout)
+    finally:
+        for pipe in pipes:
+            pipe.close()
     await job.wait()  # It raises if the keeper was killed.
 
 
-def _pipe(
-    ours: contextlib.AsyncExitStack, theirs: contextlib.ExitStack, we_write: bool
-) -> tuple[trio.lowlevel.FdStream, int]:
-    their_end, our_end = os.pipe() if we_write else reversed(os.pipe())
-    theirs.callback(os.close, their_end)
-    stream = trio.lowlevel.FdStream(our_end)
-    ours.callback(stream.close)
-    return stream, their_end
+async def _discard(stream: trio.abc.ReceiveStream) -> None:
+    with contextlib.suppress(trio.BusyResourceError, trio.ClosedResourceError):
+        async for _ in stream:
+            pass

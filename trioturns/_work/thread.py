@@ -9,9 +9,12 @@ from typing import Final, TypeVar, TypeVarTuple
 import trio
 
 from .._core.guest import Guest
+from .._core.loop import from_any_thread
 from .._core.options import check_callable, is_async
-from .._core.region import current_region
-from .pools import pool_of
+from .._core.region import Region, current_region
+from .._core.signal import Stopped
+from .._core.steps import Step
+from .pools import place_in, pool_of
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -30,6 +33,34 @@ class _Threads:
         pass
 
 
+class _ThreadGuest(Guest):
+    """Cancels what the thread runs through `trio.from_thread`, outside its protected steps."""
+
+    def __init__(self, parent: Region) -> None:
+        super().__init__(parent)
+        self._scope, self._shelter = trio.CancelScope(), trio.CancelScope()
+        self._cancel_scope = from_any_thread(self._scope.cancel)
+        self._mind_steps = from_any_thread(
+            lambda: setattr(self._shelter, "shield", bool(self.steps_under_way))
+        )
+
+    async def run(self, call: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+        with self._scope, self._shelter:
+            return await trio.to_thread.run_sync(call, limiter=limiter)
+        raise Stopped(self.signal.reason or "stopped")
+
+    def interrupt(self) -> None:
+        self._cancel_scope()
+
+    def hold(self, step: Step) -> None:
+        super().hold(step)
+        self._mind_steps()
+
+    def release(self, step: Step) -> None:
+        super().release(step)
+        self._mind_steps()
+
+
 async def run_in_thread(fn: Callable[[*Args], T], *args: *Args) -> T:
     """Call ``fn(*args)`` in a thread, as part of the current turn.
 
@@ -45,8 +76,9 @@ async def run_in_thread(fn: Callable[[*Args], T], *args: *Args) -> T:
     if not trio.lowlevel.in_trio_task():
         return await region.on_node(run_in_thread, fn, *args)
     region.check()
+    await trio.lowlevel.checkpoint_if_cancelled()
     threads = pool_of(_Threads)
-    async with threads.unlimited if region.protected else threads.room:
+    async with place_in(threads.room):
         region.check()
-        call = functools.partial(trio.to_thread.run_sync, fn, *args, limiter=threads.unlimited)
-        return await Guest(region).attend(call)
+        guest, call = _ThreadGuest(region), functools.partial(fn, *args)
+        return await guest.attend(functools.partial(guest.run, call, threads.unlimited))

@@ -61,6 +61,13 @@ class Wire:
         del received[:end]
         return body
 
+    def peek(self) -> bytes | None:
+        """Return a byte that has arrived, ``b""`` if the other end is gone, or else `None`."""
+        try:
+            return self.socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return None if isinstance(error, BlockingIOError) else b""
+
     def close(self) -> None:
         if self.socket.fileno() != -1:
             trio.lowlevel.notify_closing(self.socket)

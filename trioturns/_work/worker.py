@@ -30,7 +30,7 @@ from .._core.calls import Call
 from .._core.lifecycle import Reason
 from .._core.loop import from_any_thread
 from .._core.options import is_async
-from .._core.region import Region, Root, current_region
+from .._core.region import OUTSIDE, Region, Root, current_region
 from .._core.signal import REGION, Stopped, StopSignal
 from .._core.steps import Step
 from . import pickling
@@ -72,13 +72,27 @@ class _Parent:
         os._exit(0)
 
 
+class _Signal(StopSignal):
+    """Notes that the function has seen the stop, and so may be cleaning up."""
+
+    seen = False
+
+    @property
+    def reason(self) -> Reason | None:
+        reason = super().reason
+        self.seen |= reason is not None and threading.current_thread() is threading.main_thread()
+        return reason
+
+
 class _RemoteTurn(Root):
     """The turn as the worker sees it. Every change is a request to the parent."""
+
+    signal: _Signal
 
     def __init__(self, parent: _Parent, setting: dict[str, Any]) -> None:
         self.setting = setting
         self.task = self.thread = None
-        self.signal = StopSignal()
+        self.signal = _Signal()
         self.signal._expire_at(time.monotonic() + setting["time_left"], time.monotonic)
         self.cancellation = StopSignal()
         #: Whether a sync function is running, which only a signal handler can interrupt.
@@ -108,19 +122,25 @@ class _RemoteTurn(Root):
     def _keep_interrupting(self) -> NoReturn:
         # The handler declines in a protected step and in our own code, so it is tried again.
         while True:
+            time.sleep(0.01)
             if self.interruptible:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-            time.sleep(0.01)
 
     def interrupt(self, _signum: int, frame: types.FrameType | None) -> None:
         """Raise `Stopped` in the application's sync code: once, and once in each late step."""
         if not self.interruptible or _in_our_code(frame):
             return
         region = REGION.get(self)
-        if region in self._interrupted:
+        cancelled = self.cancellation.stopped and not (self._steps or self.signal.seen)
+        if region in self._interrupted or not (cancelled or region.overdue.stopped):
             return
-        if region.overdue.stopped or (self.cancellation.stopped and not self._steps):
-            self._interrupted.add(region)
+        self._interrupted.add(region)
+        ctrl_c = signal.getsignal(signal.SIGINT)
+        if callable(ctrl_c) and ctrl_c is not signal.default_int_handler:
+            # The function runs an event loop, which has a safe way in for Ctrl-C only.
+            if cancelled:
+                ctrl_c(signal.SIGINT, frame)
+        else:
             region.check()
 
     @property
@@ -150,7 +170,6 @@ class _RemoteTurn(Root):
 
     def check(self) -> None:
         if self.cancellation.stopped or (self.signal.stopped and not self.protected):
-            self._interrupted.add(self)  # Its finally blocks must not get a second one.
             raise Stopped(self.signal.reason or Reason.STOPPED)
 
     # Requests
@@ -305,10 +324,17 @@ def _left_nothing() -> bool:
     return False
 
 
+def _leave_the_turn() -> None:
+    """A fork has no thread to hear the parent with, and must obey SIGTERM."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    REGION.set(OUTSIDE)
+
+
 def main() -> NoReturn:
     sock = socket.socket(fileno=3)
     sock.set_inheritable(False)
     sock.setblocking(True)
+    os.register_at_fork(after_in_child=_leave_the_turn)
     become_subreaper()  # So that `_left_nothing` sees daemons too.
     parent, pid = _Parent(sock), os.getpid()
     threading.Thread(target=parent.listen, daemon=True).start()
