@@ -10,6 +10,7 @@ from ._core import options
 from ._core.instruments import CommandEnd, Instrument, TurnStart
 from ._core.metering import Meter, metered_call, open_meter
 from ._core.region import current_region
+from ._core.steps import finish_if_stopped
 from ._work.spec import default_environment
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "check_seconds",
     "close_with_turn",
     "default_environment",
+    "finish_if_stopped",
     "metered_call",
     "open_meter",
     "run_on_node",

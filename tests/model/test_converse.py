@@ -11,6 +11,7 @@ import trio
 
 import trioturns
 from tests.helpers import begin, eventually
+from tests.model.conftest import chunk, model_of
 from trioturns.model import TooManyRounds
 from trioturns.testing import Answer, ScriptedModel
 
@@ -199,3 +200,33 @@ async def test_a_function_that_cannot_be_a_tool_is_refused_before_any_request(au
         with pytest.raises((TypeError, ValueError), match=words):
             await script.model().converse(question(), tools)
     assert script.requests == []
+
+
+async def test_a_call_that_the_token_limit_cut_is_not_run(autojump_clock):
+    async def purge(prefix: str = ""):
+        ran.append(prefix)
+
+    ran, history = [], question()
+    cut = chunk(
+        finish="length", tool_calls=[{"index": 0, "id": "a", "function": {"name": "purge"}}]
+    )
+    with pytest.raises(TooManyRounds):
+        await model_of([cut]).converse(history, [purge], max_rounds=1)
+    assert (ran, "not run" in results(history)[0]) == ([], True)
+
+
+async def test_a_sync_function_that_gives_a_coroutine_is_really_run():
+    def later(seconds: float):
+        return nap(seconds)
+
+    def generator():
+        yield
+
+    model, history = (
+        ScriptedModel(Answer(tool_calls=[("later", {"seconds": 0})]), "ok").model(),
+        question(),
+    )
+    await model.converse(history, [later])
+    assert results(history) == ["slept 0"]
+    with pytest.raises(TypeError, match="not yield"):
+        await model.converse(history, [generator])

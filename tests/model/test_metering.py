@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import random
+import urllib.request
 import zlib
 
 import anthropic
@@ -20,6 +21,7 @@ from tests.helpers import eventually, open_descriptors
 from tests.model.conftest import ASK, chunk, read_stream, replaying, row
 from tests.postgres import free_port
 from trioturns import http
+from trioturns.http._proxies import proxy_for
 from trioturns.model import Model, ModelError
 from trioturns.testing import Answer, ScriptedModel
 
@@ -297,3 +299,129 @@ async def test_proxies_and_authorities_work_as_in_httpx(node, nursery, tls, monk
                 await seen.over.wait()
     assert bool(tunnels) == (how != "bypassed") and all(verb == b"CONNECT" for verb, _ in tunnels)
     assert [call.accuracy for call in (await turn.wait()).calls] == ["unknown"]
+
+
+def event(**fields):
+    return f"data: {json.dumps(fields)}\n\n"
+
+
+COMPACTED = {
+    "input_tokens": 5,
+    "output_tokens": 1,
+    "iterations": [
+        {"type": "compaction", "input_tokens": 100, "output_tokens": 10},
+        {"type": "message", "input_tokens": 5, "output_tokens": 1},
+    ],
+}
+SAID = [{"message": {"content": "two words"}}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        ("/v1/messages", {"usage": COMPACTED}, ("exact", 11)),
+        ("/model/claude/invoke", {"usage": {"input_tokens": 5, "output_tokens": 2}}, ("exact", 2)),
+        (
+            "/models/claude:rawPredict",
+            {"usage": {"input_tokens": 5, "output_tokens": 2}},
+            ("exact", 2),
+        ),
+        ("/v1/embeddings", {"usage": {"prompt_tokens": 5, "total_tokens": 5}}, ("exact", 0)),
+        ("/v1/images/generations", {"data": []}, ("unknown", 4096)),
+        (
+            "/v1/chat/completions",
+            {"usage": {"prompt_tokens": 9, "completion_tokens": 4, "total_tokens": 913}},
+            ("exact", 904),
+        ),
+        (
+            "/v1/chat/completions",
+            {"choices": SAID, "usage": {"prompt_tokens": 0, "completion_tokens": 0}},
+            ("estimated", 2),
+        ),
+        (
+            "/v1/chat/completions",
+            {"choices": SAID, "usage": {"prompt_tokens": 9, "completion_tokens": None}},
+            ("estimated", 2),
+        ),
+        (
+            "/v1/responses",
+            event(
+                type="response.created", response={"usage": {"input_tokens": 3, "output_tokens": 0}}
+            ),
+            ("estimated", 0),
+        ),
+        (
+            "/v1/chat/completions",
+            event(choices=[]) + event(choices=[{}], usage=USAGE),
+            ("estimated", 2),
+        ),
+        (
+            "/v1/chat/completions",
+            chunk(reasoning="hm", reasoning_content="hm", reasoning_details=[{"text": "hm"}]),
+            ("estimated", 1),
+        ),
+    ],
+)
+async def test_a_row_is_exact_only_if_the_figures_are_final_and_whole(path, body, expected):
+    transport = (
+        replaying([body])
+        if isinstance(body, str)
+        else replaying([json.dumps(body)], "application/json")
+    )
+    call = (await post(transport, path)).extensions[http.METER].call
+    assert (row(call)[::2], call.input_tokens > 0) == (expected, True)
+
+
+async def test_text_with_no_spaces_is_no_attachment():
+    prompt = [{"role": "user", "content": json.dumps(list(range(30_000)), separators=(",", ":"))}]
+    assert (await post(replaying([chunk("a")]), messages=prompt)).extensions[
+        http.METER
+    ].call.input_tokens > 60_000
+
+
+async def test_a_request_waits_for_a_connection_only_so_long():
+    async with (
+        ScriptedModel(Answer(linger=math.inf)).serve() as url,
+        http.client(max_connections=1) as client,
+    ):
+        async with client.stream(
+            "POST", f"{url}/chat/completions", json={"messages": ASK, "stream": True}
+        ):
+            with pytest.raises(httpx.PoolTimeout):
+                await client.get(url, timeout=0.05)
+
+
+@pytest.mark.parametrize(
+    "exception",
+    [
+        "llm.test",
+        ".llm.test",
+        "LLM.test:8000",
+        "http://llm.test",
+        "https://llm.test",
+        "x, *",
+        "localhost",
+        "127.0.0.1",
+        "::1",
+        "lm.test",
+    ],
+)
+async def test_no_proxy_means_what_it_does_to_httpx(monkeypatch, exception):
+    monkeypatch.setenv("ALL_PROXY", "http://proxy.invalid")
+    monkeypatch.setenv("NO_PROXY", exception)
+    hosts = (
+        "llm.test",
+        "llm.test:8000",
+        "a.llm.test",
+        "localhost:1",
+        "a.localhost",
+        "127.0.0.1:1",
+        "[::1]:1",
+    )
+    async with httpx.AsyncClient(verify=False) as reference:  # It is only asked, and sends nothing.
+        for url in (httpx.URL(f"http://{host}") for host in hosts):
+            theirs = reference._transport_for_url(url) is not reference._transport
+            assert (
+                bool(proxy_for((url.scheme, url.host, url.port), urllib.request.getproxies()))
+                == theirs
+            ), url

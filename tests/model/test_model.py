@@ -12,6 +12,7 @@ import httpx
 import pytest
 import trio
 
+import trioturns
 from tests.helpers import begin, counts, nothing
 from tests.model.conftest import ASK, chunk, model_of, read_stream, row
 from trioturns.model import Model, ModelError
@@ -294,3 +295,48 @@ async def test_after_the_root_is_stopped_the_model_sees_no_request(node, autojum
     await node.stop_turn(root.id)
     await trio.sleep(100)
     assert len(script.requests) == len((await root.wait()).calls) == 9
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [[chunk("Half", "abort")], [chunk("Half"), 'error: {"message": "full"}\n\n'], []],
+    ids=["abort", "error line", "empty"],
+)
+async def test_done_does_not_make_a_failed_stream_whole(autojump_clock, parts):
+    with pytest.raises(ModelError):
+        await read_stream(model_of([*parts, "data: [DONE]\n\n"]))
+
+
+async def test_finish_on_stop_defers_no_other_cancellation(node, autojump_clock):
+    model = ScriptedModel(Answer(delay=20), Answer("a b", interval=20)).model(finish_on_stop=True)
+
+    async def body():
+        with trio.move_on_after(1):
+            await model.complete(ASK)
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trioturns.finalizer(timeout=2):
+                await read_stream(model)
+
+    ending = await (await node.start_turn(body, timeout=5)).wait()
+    assert (len(ending.calls), trio.current_time()) == (2, 7)
+
+
+async def test_bytes_that_h11_rejects_are_not_quoted(nursery):
+    async def garble(stream):
+        await stream.receive_some()
+        await stream.send_all(
+            b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + b"PRIV" + b"ATE\r\n"
+        )
+        await trio.sleep_forever()
+
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    await nursery.start(trio.serve_listeners, garble, listeners)
+    async with Model(
+        "m", base_url=f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}"
+    ) as model:
+        with pytest.raises(ModelError) as caught:
+            await model.complete(ASK)
+    printed = "".join(traceback.format_exception(caught.value))
+    assert "illegal chunk header" in printed and "PRIVATE" not in printed

@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncIterator
+from typing import Final
 
 import attrs
 import trio
@@ -14,11 +15,16 @@ from .calls import Accuracy, Call
 from .options import count, identifier
 from .region import Region, current_region
 
+#: The output that is reserved for a request which sets no limit of its own.
+ASSUMED_MAX_OUTPUT: Final = 4096
+
 
 class Meter:
     """Collects what is known of one call. See `metered_call`."""
 
-    def __init__(self, region: Region, call: Call) -> None:
+    def __init__(self, region: Region, call: Call, limited: bool) -> None:
+        #: If set, the budget has room for just this much output: the request must say so.
+        self.output_limit = call.output_tokens if limited else None
         self._region = region
         self._call = call
         self._sent = True
@@ -66,20 +72,21 @@ class Meter:
         return self._call
 
 
-async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: int) -> Meter:
+async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: int | None) -> Meter:
     """The first half of `metered_call`. The caller must call `Meter.settle`."""
     region = current_region()
+    assumed = ASSUMED_MAX_OUTPUT if max_output_tokens is None else max_output_tokens
     call = Call(
         id=os.urandom(12).hex(),
         turn_id=region.root.turn_id,
         model=identifier("model", model),
         input_tokens=count("max_input_tokens", max_input_tokens, least=0),
-        output_tokens=count("max_output_tokens", max_output_tokens, least=0),
+        output_tokens=count("max_output_tokens", assumed, least=0),
         accuracy=Accuracy.UNKNOWN,
         started_at=time.time(),
     )
     region.check()
-    meter = Meter(region, await region.on_node(_open, call))
+    meter = Meter(region, *await region.on_node(_open, call, max_output_tokens is None))
     try:
         region.check()
     except BaseException:
@@ -89,14 +96,16 @@ async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: in
     return meter
 
 
-async def _open(call: Call) -> Call:
+async def _open(call: Call, unlimited: bool) -> tuple[Call, bool]:
     await trio.lowlevel.checkpoint()
-    return await current_region().root.open_call(call)
+    root = current_region().root
+    flexible = unlimited and root.budgeted
+    return await root.open_call(call, flexible), flexible
 
 
 @contextlib.asynccontextmanager
 async def metered_call(
-    model: str, *, max_input_tokens: int, max_output_tokens: int
+    model: str, *, max_input_tokens: int, max_output_tokens: int | None
 ) -> AsyncIterator[Meter]:
     """Account for one paid request, which the block sends.
 
@@ -104,6 +113,9 @@ async def metered_call(
     the owner's budget. If that would pass the budget, the turn is stopped as
     ``over_budget``. Call `Meter.report` as you learn more. However the block ends, the
     row is settled with the last report, or stays ``unknown`` if there was none.
+
+    With ``max_output_tokens=None``, 4,096 are assumed. Under a budget that may be lowered to
+    fit, and the request must then be limited to `Meter.output_limit`.
 
     After a stop it raises `Stopped` and stores nothing. Outside a turn there is no journal.
     """

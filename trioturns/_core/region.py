@@ -113,11 +113,16 @@ class Region:
     def _covers_caller(self) -> bool:
         if self.closed:
             return False
-        if self.thread != get_ident():
+        if self.thread is None:
             return True
-        if not trio.lowlevel.in_trio_task():
+        if self.thread != get_ident():
+            # Asking whose thread this is takes a trip to the loop, so only a stop does.
+            if not self.signal.stopped or (task := _task_behind_thread()) is None:
+                return True
+        elif trio.lowlevel.in_trio_task():
+            task = trio.lowlevel.current_task()
+        else:
             return False
-        task = trio.lowlevel.current_task()
         while task is not self.task:
             nursery = task.eventual_parent_nursery or task.parent_nursery
             if nursery is None:
@@ -126,6 +131,18 @@ class Region:
             if task is self.task:
                 return nursery in task.child_nurseries[self.depth :]
         return True
+
+
+def _task_behind_thread() -> trio.lowlevel.Task | None:
+    """Return the task that waits for this thread in `trio.to_thread.run_sync`, if any does."""
+    try:
+        task = trio.from_thread.run_sync(trio.lowlevel.current_task)
+    except (RuntimeError, trio.RunFinishedError, trio.Cancelled):
+        return None
+    is_system_task = (
+        task.parent_nursery is None or task.parent_nursery.parent_task.parent_nursery is None
+    )
+    return None if is_system_task else task
 
 
 class Root(Region):
@@ -186,12 +203,17 @@ class Root(Region):
 
     @contextlib.contextmanager
     def shield(self, step: Step) -> Iterator[Cut]:
-        scope = trio.CancelScope(shield=True)
+        scope = trio.CancelScope(shield=step.only_if is None)
         if not trio.lowlevel.in_trio_task():
             yield scope  # Nothing can cancel a thread, so the scope is never entered.
             return
         with scope, step.overdue.on_stop(from_any_thread(scope.cancel)):
-            yield scope
+            if scope.shield:
+                yield scope
+                return
+            raise_shield = from_any_thread(lambda: setattr(scope, "shield", step.wants_shield()))
+            with step.signal.on_stop(raise_shield):
+                yield scope
 
     async def on_node(self, fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         return await fn(*args)
@@ -238,29 +260,30 @@ class Root(Region):
     async def fence(self) -> int:
         return 0
 
-    async def open_call(self, call: Call) -> Call:
-        """Journal ``call`` before it is sent, and return it with its price."""
+    @property
+    def budgeted(self) -> bool:
+        """Whether a budget limits what calls here may use."""
+        return False
+
+    async def open_call(self, call: Call, flexible: bool) -> Call:
+        """Journal ``call`` before it is sent, and return it with its price.
+
+        If it is ``flexible``, its output may be lowered to what the budget has room for.
+        """
         return call
 
     def settle_call(self, call: Call, sent: bool) -> Call:
         return call
 
 
-class Outside(Root):
-    __slots__ = ("_delays",)
-
-    def __init__(self, delays: Run | None = None) -> None:
+class _Outside(Root):
+    def __init__(self) -> None:
         self.signal = NEVER
         self.thread = None
-        self._delays = delays
-
-    @property
-    def delays(self) -> Run | None:
-        return self._delays
 
 
 NEVER = StopSignal()
-OUTSIDE = Outside()
+OUTSIDE = _Outside()
 
 
 def current_region() -> Region:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from threading import get_ident
 from typing import Final
 
@@ -31,6 +31,7 @@ class Step(Region):
         "_overdue",
         "_timer",
         "cleanup",
+        "only_if",
         "timeout",
     )
 
@@ -39,6 +40,8 @@ class Step(Region):
         self.signal = parent.signal
         self.timeout = timeout
         self.cleanup = cleanup
+        #: If set, the step is shielded only from the stop on, and only if this is true then.
+        self.only_if: Callable[[], bool] | None = None
         self.task = self.thread = None
         self._loop = parent.loop
         self._overdue = StopSignal()
@@ -73,6 +76,9 @@ class Step(Region):
     def stop_error(self) -> Stopped:
         return Stopped(self.signal.reason or Reason.DEADLINE)
 
+    def wants_shield(self) -> bool:
+        return self.only_if is None or self.only_if()
+
     def cover_current_task(self) -> None:
         if trio.lowlevel.in_trio_task():
             self.thread, self.task = get_ident(), trio.lowlevel.current_task()
@@ -85,11 +91,11 @@ class Step(Region):
         self._holding = True
         parent.hold(self)
         if self.cleanup:
-            self._start_limit()
+            self.start_limit()
         elif parent.protected:
             self._link = parent.overdue, parent.overdue._listen(self._expire)
         else:
-            self._link = parent.signal, parent.signal._listen(self._start_limit)
+            self._link = parent.signal, parent.signal._listen(self.start_limit)
 
     def mirror(self) -> None:
         """Open a step whose limit another process keeps."""
@@ -104,8 +110,9 @@ class Step(Region):
             self._loop.cancel(self._timer)
         self._let_go()
 
-    def _start_limit(self) -> None:
-        if (loop := self._loop) is not None:
+    def start_limit(self) -> None:
+        nested = self.parent.protected and not self.cleanup
+        if (loop := self._loop) is not None and self._timer is None and not nested:
             when = loop.now() + self.timeout
             self._overdue._expire_at(when, loop.now)
             self._timer = loop.call_at(when, self._expire)
@@ -122,11 +129,14 @@ class Step(Region):
 
 @contextlib.contextmanager
 @enable_ki_protection
-def _protected(timeout: float, *, cleanup: bool) -> Iterator[Step]:
+def _protected(
+    timeout: float, *, cleanup: bool, only_if: Callable[[], bool] | None = None
+) -> Iterator[Step]:
     """Run a block as a step. If its limit cuts it short, raise `Stopped`."""
     parent = current_region()
     root = parent.root
     step = Step(parent, timeout, cleanup=cleanup)
+    step.only_if = only_if
     step.cover_current_task()
     step.call(root.open_step, step)
     REGION.set(step)
@@ -151,6 +161,18 @@ def must_finish(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextMana
     Leaving the block raises nothing. The stop lands at the next await or helper call.
     """
     return _protected(seconds("timeout", timeout), cleanup=False)
+
+
+def finish_if_stopped(
+    worth_it: Callable[[], bool] = lambda: True, timeout: float = STEP_TIMEOUT
+) -> contextlib.AbstractContextManager[object]:
+    """Like `must_finish`, but ordinary cancellations get through until the turn is stopped.
+
+    ``worth_it()`` is called at the stop. If it is false, the block is cut as usual.
+    """
+    if current_region().protected:
+        return contextlib.nullcontext()
+    return _protected(seconds("timeout", timeout), cleanup=False, only_if=worth_it)
 
 
 def finalizer(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextManager[object]:

@@ -23,10 +23,10 @@ from typing import Any, Final
 import anyio
 import trio
 
+from ._proxies import Origin, proxy_for
+
 MAX_IDLE: Final = 100
 KEEP_ALIVE: Final = 30.0
-
-Origin = tuple[str, str, int | None]
 
 
 class Lease:
@@ -85,6 +85,10 @@ class _Pool:
         self._out: set[Lease] = set()
         self._idle: OrderedDict[Lease, None] = OrderedDict()
         self._idle_by_origin: dict[Origin, dict[Lease, None]] = {}
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._room.value)
 
     async def lend(self, origin: Origin) -> Lease:
         await self._room.acquire()
@@ -145,8 +149,8 @@ class Network:
         self._stand_in = stand_in
         self._pools: dict[object, _Pool] = {}
 
-    async def lend(self, url: Any) -> Lease:
-        origin = url.scheme, url.host, url.port
+    async def lend(self, request: Any) -> Lease:
+        origin = request.url.scheme, request.url.host, request.url.port
         if self._stand_in is not None:
             return Lease(self._stand_in, origin, None)
         loop = _running_loop()
@@ -154,10 +158,14 @@ class Network:
             pool = self._pools[loop] = _Pool(self._make, self._limit)
             if not trio.lowlevel.in_trio_task():
                 self._close_with_asyncio(loop, pool)
-        return await pool.lend(origin)
+        if pool.has_room:
+            return await pool.lend(origin)
+        with anyio.move_on_after(request.extensions.get("timeout", {}).get("pool")):
+            return await pool.lend(origin)
+        raise self._library.PoolTimeout("no connection came free in time")
 
     def _make(self, origin: Origin) -> Any:
-        proxy = self._proxy or self._proxy_from_environment(origin)
+        proxy = self._proxy or proxy_for(origin, self._proxies)
         plain = origin[0] == "http" and proxy is None
         return self._library.AsyncHTTPTransport(
             verify=_unused_tls() if plain else self._tls(),
@@ -166,14 +174,6 @@ class Network:
                 max_connections=1, max_keepalive_connections=1, keepalive_expiry=KEEP_ALIVE
             ),
         )
-
-    def _proxy_from_environment(self, origin: Origin) -> str | None:
-        scheme, host, port = origin
-        proxy = self._proxies.get(scheme) or self._proxies.get("all")
-        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        if not proxy or bypass(host if port is None else f"{host}:{port}", self._proxies):
-            return None
-        return proxy if "://" in proxy else f"http://{proxy}"
 
     def _close_with_asyncio(self, loop: Any, pool: _Pool) -> None:
         """Sockets must be closed on their own loop, and before it is."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Final, Self
@@ -24,6 +25,7 @@ from ._usage import UsageReader
 METER: Final = "trioturns_meter"
 
 _CREDENTIALS: Final = ("authorization", "x-api-key", "api-key")
+_FRAMING: Final = ("content-length", "transfer-encoding")
 
 
 def _was_turned_away(status: int) -> bool:
@@ -52,19 +54,30 @@ class Transport:
             if (value := request.headers.get(name)) and value != value.strip():
                 request.headers[name] = value.strip()
         api = api_of(request.method, request.url.path)
-        call = None if api is None else model_request(api, await request.aread())
+        call = None if api is None else model_request(*api, await request.aread())
         finish = self._finish_on_stop and call is not None
-        body: _Body = _as_stream(self._library, _Body)(
-            await self._network.lend(request.url), finish
-        )
+        body: _Body = _as_stream(self._library, _Body)(await self._network.lend(request), finish)
         try:
             return await body.request(self._library, request, call)
         except BaseException as error:
             await body.abort()
-            if not isinstance(error, self._library.LocalProtocolError):
-                raise
-        # h11 quotes the header that it rejects, which may be a credential.
-        raise self._library.LocalProtocolError("the request has an illegal header or length")
+            _scrub(self._library, error)
+            raise
+
+
+def _scrub(library: Any, error: BaseException) -> None:
+    """h11 quotes the bytes that it rejects, which may be a credential or an answer."""
+    if isinstance(error, library.ProtocolError):
+        error.args = (re.split(r"""[:(]? ?(?:bytearray|b['"])""", str(error))[0],)
+        error.__cause__ = error.__context__ = None
+
+
+def _must_stop() -> bool:
+    try:
+        trioturns.check_stop()
+    except trioturns.Stopped:
+        return True
+    return False
 
 
 @functools.cache
@@ -104,7 +117,7 @@ class _Body:
         self._reading = self._whole = self._closed = False
 
     async def request(self, library: Any, request: Any, call: ModelRequest | None) -> Any:
-        self._closed_error = library.ReadError
+        self._library = library
         self._lease.sent = False
         if call is not None:
             self._meter = await lowlevel.open_meter(
@@ -114,14 +127,19 @@ class _Body:
             )
         else:
             trioturns.check_stop()
-        stream = request.stream
-        if isinstance(stream, library.ByteStream):
-            request.stream = _as_stream(library, _Content)(b"".join(stream))
-        try:
-            with trioturns.must_finish() if self._finish_on_stop else contextlib.nullcontext():
-                response = self._response = await self._lease.send(request)
-        finally:
-            request.stream = stream
+        if call is not None and self._meter is not None and self._meter.output_limit is not None:
+            content = call.limited_to(self._meter.output_limit, request.url.host)
+            headers = {
+                name: value for name, value in request.headers.items() if name not in _FRAMING
+            }
+            request = library.Request(
+                request.method,
+                request.url,
+                headers=headers,
+                content=content,
+                extensions=request.extensions,
+            )
+        response = self._response = await self._send(request)
         headers, extensions = response.headers.copy(), dict(response.extensions)
         self._chunks = aiter(response.stream)
         if call is not None and self._meter is not None:
@@ -139,6 +157,18 @@ class _Body:
             response.status_code, headers=headers, stream=self, extensions=extensions
         )
 
+    async def _send(self, request: Any) -> Any:
+        stream = request.stream
+        if isinstance(stream, self._library.ByteStream):
+            request.stream = _as_stream(self._library, _Content)(b"".join(stream))
+        try:
+            if not self._finish_on_stop:
+                return await self._lease.send(request)
+            with lowlevel.finish_if_stopped(lambda: self._lease.sent):
+                return await self._lease.send(request)
+        finally:
+            request.stream = stream
+
     def __aiter__(self) -> Self:
         return self
 
@@ -152,14 +182,15 @@ class _Body:
         if self._closed:
             if self._whole:
                 return None
-            raise self._closed_error("the response was closed before its end")
+            raise self._library.ReadError("the response was closed before its end")
         assert self._chunks is not None
         self._reading, token = True, _quiet.OURS.set(True)
         try:
             chunk = await anext(self._chunks, None)
-        except BaseException:
+        except BaseException as error:
             self._reading = False
             await self.abort()
+            _scrub(self._library, error)
             raise
         finally:
             self._reading = False
@@ -172,7 +203,7 @@ class _Body:
         return chunk
 
     async def _read_protected(self) -> bytes | None:
-        """A cancelled read kills the connection, so with ``finish_on_stop`` none is."""
+        """A cancelled read kills the connection, so a stop must not cancel one."""
         await self._finish_if_stopped()
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._read_ahead:
@@ -181,11 +212,11 @@ class _Body:
             if not self._whole:
                 trioturns.check_stop()
             return await self._read()
-        with trioturns.must_finish():
+        with lowlevel.finish_if_stopped():
             return await self._read()
 
     async def _finish_if_stopped(self) -> None:
-        if self._finish_on_stop and not self._closed and trioturns.current_signal().stopped:
+        if self._finish_on_stop and not self._closed and _must_stop():
             with trioturns.finalizer(), contextlib.suppress(Exception):
                 while (chunk := await self._read()) is not None:
                     self._read_ahead.append(chunk)

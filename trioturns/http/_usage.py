@@ -20,17 +20,24 @@ from ._requests import Api, ModelRequest
 _PIECE: Final = 16 << 10
 
 _STRING: Final = r'":\s*"([^"\\]*(?:\\.[^"\\]*)*)"'
-_CHAT_TEXT: Final = re.compile(
-    r'"(?:content|text|arguments|reasoning(?:_content)?|refusal)' + _STRING
-)
+_ANY_TEXT: Final = re.compile('"(?:content|text|arguments)' + _STRING)
 _TEXT: Final = {
-    Api.CHAT: _CHAT_TEXT,
-    Api.EMBEDDINGS: _CHAT_TEXT,
+    # Some servers send reasoning under two names, side by side.
+    Api.CHAT: re.compile(
+        '"(?:content|arguments|reasoning(?:_content)?|refusal)'
+        + _STRING
+        + r'(?:,\s*"reasoning(?:_content)?":\s*"\1")?'
+    ),
     Api.RESPONSES: re.compile('"delta' + _STRING),
     Api.MESSAGES: re.compile('"(?:text|thinking|partial_json)' + _STRING),
 }
 _USAGE: Final = re.compile(r'"usage":\s*(?=\{)')
-_FINISHED: Final = re.compile(r'_reason":\s*"\w|"choices":\s*\[\]|\ndata: ?\[DONE\]')
+#: Usage is final if one of these comes in its event, or later.
+_LAST_WORD: Final = re.compile(
+    r'(?:finish|stop)_reason":\s*"\w|"choices":\s*\[\]|\ndata: ?\[DONE\]'
+    r'|"type":\s*"response\.(?:completed|incomplete|failed)"'
+)
+_OUTPUT_NAMES: Final = {"completion_tokens", "output_tokens"}
 _decode_at: Final = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -56,14 +63,15 @@ class UsageReader:
             self._next_look = 2 * len(unread) + _PIECE
 
     def _read_events(self, text: str) -> None:
-        since = 0
+        since = event = 0
         for match in _USAGE.finditer(text):
             if self._take_usage(text, match.end()):
+                event = text.rfind("\n", 0, match.start()) + 1
                 since = text.find("\n", match.end()) % (len(text) + 1)
-                self._deltas, self._estimated, self._texts = 0, 0, []
-        if since or self._usage:
-            self._finished |= _FINISHED.search(text) is not None
-        pieces = list(filter(None, _TEXT[self._request.api].findall(text, since)))
+                self._deltas, self._estimated, self._texts, self._finished = 0, 0, [], False
+        if self._usage:
+            self._finished |= _LAST_WORD.search(text, event) is not None
+        pieces = list(filter(None, _TEXT.get(self._request.api, _ANY_TEXT).findall(text, since)))
         self._deltas += len(pieces)
         self._texts += pieces
         if len(self._texts) > 512:
@@ -77,7 +85,7 @@ class UsageReader:
 
     def _merge(self, usage: object) -> bool:
         names = "prompt_tokens", "input_tokens", "output_tokens"
-        if not isinstance(usage, dict) or not any(type(usage.get(name)) is int for name in names):
+        if not isinstance(usage, dict) or not any(_number(usage, name) for name in names):
             return False
         self._usage |= {name: value for name, value in usage.items() if value is not None}
         return True
@@ -101,10 +109,12 @@ class UsageReader:
         if not self._usage and not self._deltas:
             return
         counts = _counts(self._usage, self._request.api)
-        final = self._finished or not self._streamed or self._request.api is Api.RESPONSES
-        exact = bool(self._usage) and final and not self._deltas
-        if not self._usage:
-            counts["input_tokens"] = self._request.estimate_input()
+        asks_output = self._request.api is not Api.EMBEDDINGS
+        reported = counts["input_tokens"] and (
+            not asks_output or self._usage.keys() & _OUTPUT_NAMES
+        )
+        exact = bool(reported) and (self._finished or not self._streamed) and not self._deltas
+        counts["input_tokens"] = counts["input_tokens"] or self._request.estimate_input()
         counts["output_tokens"] += self._estimate()
         meter.report(**counts, exact=exact)
 
@@ -113,35 +123,48 @@ class UsageReader:
             body = json.loads(text)
         except (ValueError, RecursionError):
             return
-        if not (isinstance(body, dict) and self._merge(body.get("usage"))):
-            self._texts = list(filter(None, _CHAT_TEXT.findall(text)))
+        if isinstance(body, dict):
+            self._merge(body.get("usage"))
+        if not self._usage.keys() & _OUTPUT_NAMES and self._request.api is not Api.OTHER:
+            self._texts = list(filter(None, _ANY_TEXT.findall(text)))
             self._deltas = len(self._texts)
 
 
-def _counts(usage: dict[str, Any], api: Api) -> dict[str, int]:
-    def count(name: str, detail: str | None = None) -> int:
-        value = usage.get(name)
-        if detail is not None:
-            value = value.get(detail) if isinstance(value, dict) else None
-        return min(value, 1 << 40) if type(value) is int and value > 0 else 0
+def _number(usage: object, *path: str) -> int:
+    for name in path:
+        usage = usage.get(name) if isinstance(usage, dict) else None
+    return min(usage, 1 << 36) if type(usage) is int and usage > 0 else 0
 
-    if api is Api.MESSAGES:  # Anthropic leaves the cache out of input_tokens.
-        read, written = count("cache_read_input_tokens"), count("cache_creation_input_tokens")
+
+def _counts(usage: dict[str, Any], api: Api) -> dict[str, int]:
+    if api is Api.MESSAGES:
+        # Anthropic leaves the cache out of input_tokens, and compaction out of every figure.
+        steps = usage["iterations"][:64] if isinstance(usage.get("iterations"), list) else []
+        parts = [
+            usage,
+            *(s for s in steps if isinstance(s, dict) and s.get("type") == "compaction"),
+        ]
+        fresh, read, written, output = (
+            sum(_number(part, f"{name}_tokens") for part in parts)
+            for name in ("input", "cache_read_input", "cache_creation_input", "output")
+        )
         return {
-            "input_tokens": count("input_tokens") + read + written,
-            "output_tokens": count("output_tokens"),
+            "input_tokens": fresh + read + written,
+            "output_tokens": output,
             "cached_tokens": read,
             "cache_write_tokens": written,
-            "reasoning_tokens": count("output_tokens_details", "thinking_tokens"),
+            "reasoning_tokens": _number(usage, "output_tokens_details", "thinking_tokens"),
         }
     chat = "prompt_tokens" in usage
     into, out = (
         ("prompt_tokens", "completion_tokens") if chat else ("input_tokens", "output_tokens")
     )
+    # Some servers count reasoning in the total only.
+    rest = _number(usage, "total_tokens") - _number(usage, into)
     return {
-        "input_tokens": count(into),
-        "output_tokens": count(out),
-        "cached_tokens": count(f"{into}_details", "cached_tokens"),
-        "cache_write_tokens": count(f"{into}_details", "cache_write_tokens"),
-        "reasoning_tokens": count(f"{out}_details", "reasoning_tokens"),
+        "input_tokens": _number(usage, into),
+        "output_tokens": max(_number(usage, out), rest),
+        "cached_tokens": _number(usage, f"{into}_details", "cached_tokens"),
+        "cache_write_tokens": _number(usage, f"{into}_details", "cache_write_tokens"),
+        "reasoning_tokens": _number(usage, f"{out}_details", "reasoning_tokens"),
     }

@@ -1,4 +1,4 @@
-"""Requests to a chat server: retries, the idle limit, and streams."""
+"""Requests to a chat server: their bodies, and their retries."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, Self
 
 import httpx
-import httpx_sse
 import trio
 
 import trioturns
 from trioturns import http, lowlevel
 
 from ._converse import converse
-from ._errors import ModelError, error_from, message_in
+from ._errors import ModelError, error_from
 from ._replies import Assembler, Reply
+from ._stream import ReplyStream, within
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -35,7 +35,8 @@ class Model:
     end instead, so that its cost is exact.
 
     A stream fails after ``idle_timeout`` seconds with no event: keep-alive comments don't
-    count. `complete` fails after ``timeout``. An attempt that fails before the answer begins
+    count. `complete` waits ``timeout`` for the response, and as long for its body.
+    An attempt that fails before the answer begins
     is made again up to ``retries`` times. ``client_options`` go to `trioturns.http.client`.
     """
 
@@ -84,7 +85,7 @@ class Model:
         body = self._body(messages, params, stream=False)
         async with self._respond(body, self._timeout) as response:
             assembler = Assembler()
-            with _within(self._timeout):
+            with within(self._timeout):
                 assembler.add(await response.aread(), "message")
         return assembler.reply(response.extensions[http.METER].settle())
 
@@ -157,100 +158,19 @@ class Model:
             await response.aclose()
 
     async def _attempt(self, body: bytes, patience: float) -> httpx.Response:
-        # httpx's own limit is the one that works inside finish_on_stop's shield.
-        limit = httpx.Timeout(None if patience == float("inf") else patience, connect=10)
+        if self._client.is_closed:
+            raise ModelError("this Model is closed")
+        limit = httpx.Timeout(None, connect=10)
         request = self._client.build_request(
             "POST", self._url, content=body, headers=self._headers, timeout=limit
         )
-        with _within(patience):
+        with within(patience):
             response = await self._client.send(request, stream=True)
             if response.is_success:
                 return response
             async with contextlib.aclosing(response):
                 await response.aread()
         raise error_from(response)
-
-
-class ReplyStream:
-    """An async iterator of the pieces of a reply's text. See `Model.stream`."""
-
-    def __init__(self, response: httpx.Response, idle_timeout: float) -> None:
-        self._response = response
-        self._idle_timeout = idle_timeout
-        self._events = httpx_sse.EventSource(response).aiter_sse()
-        self._assembler = Assembler()
-        self._reply: Reply | None = None
-
-    @property
-    def reply(self) -> Reply:
-        """The whole reply, once the stream has been read to its end."""
-        if self._reply is None:
-            raise RuntimeError("there is no whole reply until the stream is read to its end")
-        return self._reply
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> str:
-        while self._reply is None:
-            with _within(self._idle_timeout):
-                event = await anext(self._events, None)
-                while event is not None and not event.data:
-                    event = await anext(self._events, None)
-            if event is None or event.data.strip() == "[DONE]":
-                await self._finish(said_done=event is not None)
-            elif event.event == "error":
-                raise ModelError("the model server reported an error", None, _message(event.data))
-            elif text := self._assembler.add(event.data, "delta"):
-                return text
-        raise StopAsyncIteration
-
-    async def _finish(self, *, said_done: bool) -> None:
-        if self._assembler.finish_reason is None and not said_done:
-            raise ModelError("the model's stream ended before the reply did")
-        with trio.move_on_after(0.2):  # If the body ends now, its connection can be reused.
-            await self._drain()
-        await self._close()
-        self._reply = self._assembler.reply(self._response.extensions[http.METER].settle())
-
-    async def _close(self) -> None:
-        await self._response.aclose()
-        await self._drain()  # Now at once. It ends httpx's generators, from the inside out.
-
-    async def _drain(self) -> None:
-        with contextlib.suppress(httpx.HTTPError, httpx.StreamError):
-            async for _ in self._events:
-                pass
-
-
-def _message(data: str) -> str:
-    try:
-        return message_in(json.loads(data))
-    except (ValueError, RecursionError):
-        return data
-
-
-class _within:
-    """Bounds a wait for the server, and turns what httpx raises into `ModelError`."""
-
-    __slots__ = ("_scope", "_seconds")
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._scope = trio.CancelScope(relative_deadline=seconds)
-
-    def __enter__(self) -> None:
-        self._scope.__enter__()
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._scope.__exit__(kind, error, traceback)
-        if self._scope.cancelled_caught or isinstance(error, httpx.ReadTimeout):
-            raise ModelError(f"the model server sent no answer for {self._seconds:g} s") from None
-        if isinstance(error, httpx_sse.SSEError):
-            raise ModelError("the model server did not answer with an event stream") from None
-        if isinstance(error, httpx.HTTPError):
-            problem = f"the connection to the model server failed ({type(error).__name__})"
-            raise ModelError(problem) from error
 
 
 async def _wait_unless_stopped(delay: float) -> None:

@@ -8,8 +8,9 @@ rewritten as the tool starts and as it ends.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Final
 
 import trio
@@ -64,7 +65,9 @@ async def converse(
         history += [reply.message, *results]
         if not results:
             return reply
-        waiting = zip(reply.tool_calls, results, strict=True)
+        if reply.finish_reason in ("length", "content_filter"):
+            results.pop()["content"] = "This tool call was not run: the reply was cut off in it."
+        waiting = zip(reply.tool_calls, results, strict=False)
         async with trio.open_nursery() as nursery:
             for _ in results[:max_parallel]:
                 nursery.start_soon(_work_through, waiting, tools)
@@ -75,31 +78,36 @@ async def converse(
 async def _work_through(
     waiting: Iterator[tuple[ToolCall, dict[str, str]]], tools: dict[str, Tool]
 ) -> None:
-    # In "ask" mode one tool's Stopped must not cancel the others. The loop raises it again.
-    with contextlib.suppress(trioturns.Stopped):
+    try:
         for call, result in waiting:
             trioturns.check_stop()
             await trio.lowlevel.checkpoint_if_cancelled()
-            try:
-                if call.name not in tools:
-                    raise BadArguments("there is no tool of that name")
-                arguments = tools[call.name].read_arguments(call.arguments)
-            except BadArguments as error:
-                result["content"] = f"This tool call was not run: {error}."
-            else:
-                await _run(tools[call.name], arguments, result)
+            await _run(call, tools, result)
+    except* trioturns.Stopped:
+        pass  # In "ask" mode that must not cancel the other tools. The loop raises it again.
 
 
-async def _run(tool: Tool, arguments: dict[str, Any], result: dict[str, str]) -> None:
+async def _run(call: ToolCall, tools: dict[str, Tool], result: dict[str, str]) -> None:
+    try:
+        if (tool := tools.get(call.name)) is None:
+            raise BadArguments("there is no tool of that name")
+        arguments = tool.read_arguments(call.arguments)
+    except BadArguments as error:
+        result["content"] = f"This tool call was not run: {error}."
+        return
+
+    unfinished: list[Awaitable[object]] = []
+
     def in_thread() -> None:  # A thread can finish after the stop, and then that is the truth.
         with _recording(result) as record:
-            record(tool.fn(**arguments))
+            value = tool.fn(**arguments)
+            unfinished.append(value) if inspect.isawaitable(value) else record(value)
 
-    if tool.is_async:
-        with _recording(result) as record:
-            record(await tool.fn(**arguments))
-    else:
+    if not tool.is_async:
         await trioturns.run_in_thread(in_thread)
+    if tool.is_async or unfinished:
+        with _recording(result) as record:
+            record(await (unfinished[0] if unfinished else tool.fn(**arguments)))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,21 @@ import trioturns
 
 from ._errors import ModelError, message_in
 
+#: With these a server says that it gave up, and not that the answer is over.
+_FAILURES = ("error", "abort", "aborted", "cancelled", "insufficient_system_resource")
+
+
+def parse_arguments(text: str) -> Any:
+    """Parse strict JSON, or raise `ValueError`."""
+
+    def refuse(_: str) -> None:
+        raise ValueError
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError from None
+
 
 @attrs.frozen
 class ToolCall:
@@ -52,8 +67,8 @@ class Reply:
 def _object_or_empty(arguments: str) -> str:
     """Some servers parse the history's arguments, and reject it all over broken ones."""
     try:
-        return arguments if isinstance(json.loads(arguments), dict) else "{}"
-    except (ValueError, RecursionError):
+        return arguments if isinstance(parse_arguments(arguments), dict) else "{}"
+    except ValueError:
         return "{}"
 
 
@@ -88,7 +103,7 @@ class Assembler:
             if choice.get("index"):
                 continue
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
-            if self.finish_reason == "error":
+            if self.finish_reason in _FAILURES:
                 raise ModelError("the model server reported an error", None, message_in(choice))
             delta = choice.get(part) or {}
             text += _text_of(delta.get("content") or delta.get("refusal") or "")
@@ -111,11 +126,17 @@ class Assembler:
         arguments = function.get("arguments") or ""
         call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
 
+    @property
+    def empty(self) -> bool:
+        return not (self._calls or any(self._texts))
+
     def reply(self, row: trioturns.Call) -> Reply:
         calls: dict[str, ToolCall] = {}
         for call in self._calls:
             unique = call.id if call.id and call.id not in calls else f"call_{os.urandom(8).hex()}"
-            calls[unique] = ToolCall(unique, call.name, "".join(call.arguments).strip() or "{}")
+            calls[unique] = ToolCall(
+                unique, call.name or "unnamed", "".join(call.arguments).strip() or "{}"
+            )
         return Reply("".join(self._texts), tuple(calls.values()), self.finish_reason, row)
 
 

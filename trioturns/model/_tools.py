@@ -13,6 +13,8 @@ from collections import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ._replies import parse_arguments
+
 
 class BadArguments(Exception):
     """The model's arguments don't fit the tool. The text is for the model."""
@@ -69,7 +71,7 @@ def _record(fields: dict[str, _Type], required: list[str]) -> _Type:
             raise ValueError(f"there is no parameter {name!r}")
         try:
             return fields[name].read(value)
-        except ValueError:
+        except (ValueError, OverflowError):
             raise ValueError(f"{name!r} must fit {json.dumps(fields[name].schema)}") from None
 
     properties = {name: field.schema for name, field in fields.items()}
@@ -124,6 +126,8 @@ class Tool:
         self.is_async = inspect.iscoroutinefunction(
             inspect.unwrap(plain)
         ) or inspect.iscoroutinefunction(fn)
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(f"tool {self.name} must return its result, and not yield it")
         # What a partial has bound is the application's choice, and hidden from the model.
         bound = fn.keywords if isinstance(fn, functools.partial) else {}
         parameters = [p for p in inspect.signature(fn).parameters.values() if p.name not in bound]
@@ -148,9 +152,11 @@ class Tool:
 
     def read_arguments(self, text: str) -> dict[str, Any]:
         try:
-            arguments: dict[str, Any] = self._arguments.read(json.loads(text))
-        except (json.JSONDecodeError, RecursionError):
+            given = parse_arguments(text)
+        except ValueError:
             raise BadArguments("the arguments are not valid JSON") from None
+        try:
+            arguments: dict[str, Any] = self._arguments.read(given)
         except ValueError as error:
             raise BadArguments(str(error)) from None
         return arguments

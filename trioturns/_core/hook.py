@@ -1,0 +1,46 @@
+"""The region of ``on_end``: outside the turn, but at its owner's expense."""
+
+from __future__ import annotations
+
+from threading import get_ident
+from typing import Any
+
+import attrs
+import trio
+
+from .calls import Call
+from .ending import Ending
+from .loop import Loop
+from .refusals import OverBudget
+from .region import NEVER, OUTSIDE, Root
+from .run import Host, Run
+
+
+class Hook(Root):
+    def __init__(self, host: Host, ending: Ending[Any], run: Run | None) -> None:
+        self.parent, self.signal = OUTSIDE, NEVER
+        self.task, self.depth, self.thread = trio.lowlevel.current_task(), 0, get_ident()
+        self._host = host
+        self._turn_id, self._owner = ending.turn_id, ending.owner
+        self._run = run
+
+    @property
+    def loop(self) -> Loop:
+        return self._host.loop
+
+    @property
+    def delays(self) -> Run | None:
+        return self._run
+
+    @property
+    def budgeted(self) -> bool:
+        return self._host.limits_output
+
+    async def open_call(self, call: Call, flexible: bool) -> Call:
+        call = attrs.evolve(call, turn_id=self._turn_id)
+        if (row := await self._host.open_call(self._owner, call, flexible)) is None:
+            raise OverBudget("limit on cost or tokens")
+        return row
+
+    def settle_call(self, call: Call, sent: bool) -> Call:
+        return self._host.settle_call(self._owner, call, sent)
