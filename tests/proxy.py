@@ -13,11 +13,16 @@ class Proxy:
         self._flowing = trio.Event()
         self._flowing.set()
         self._connections = set()
+        self._stranded = set()
         self._fatal_reply = None
 
     def drop_connections(self):
         for connection in self._connections:
             connection.cancel()
+
+    def strand_connections(self):
+        """The connections so far stay open and carry nothing more. New ones work."""
+        self._stranded |= self._connections
 
     def cut_on_reply(self, marker):
         self._fatal_reply = marker
@@ -52,7 +57,9 @@ class Proxy:
     async def _copy(self, source, sink, connection, is_reply):
         with contextlib.suppress(trio.BrokenResourceError):
             async for data in source:
-                await self._flowing.wait()
+                await (
+                    trio.sleep_forever() if connection in self._stranded else self._flowing.wait()
+                )
                 if is_reply and self._fatal_reply and self._fatal_reply in data:
                     self._fatal_reply = None
                     break

@@ -100,3 +100,19 @@ async def test_an_interrupt_in_a_turn_closes_the_node_and_propagates(error, plac
             await node.start_turn(body)
             await forever()
     assert ((await sibling.wait()).status, trio.current_time()) == ("shutdown", 0)
+
+
+@pytest.mark.parametrize("where", ["a turn", "the block"])
+async def test_a_caller_cancelled_by_an_interrupt_leaves_its_turn_as_shutdown(
+    autojump_clock, where
+):
+    async def interrupt():
+        await trio.sleep(1)
+        raise KeyboardInterrupt
+
+    ended = []
+    with pytest.raises((KeyboardInterrupt, BaseExceptionGroup)):
+        async with trioturns.open_node(on_end=ended.append) as node, trio.open_nursery() as nursery:
+            nursery.start_soon(node.run_turn, forever)
+            await (interrupt() if where == "the block" else node.run_turn(interrupt))
+    assert {ending.status for ending in ended} == {"shutdown"}

@@ -217,3 +217,16 @@ async def test_turns_close_their_own_resources_in_either_order(node, autojump_cl
         for turn in turns[::order]:
             assert (await node.stop_turn(turn.id)).status == "stopped"
     assert list(closed_in.values()) == [True] * 4
+
+
+async def test_a_task_that_on_end_spawns_can_wait_for_the_turn(nursery, autojump_clock):
+    async def wait():
+        seen.append((await turn.wait()).status)
+
+    seen = []
+    async with trioturns.open_node(
+        on_end=lambda ending: nursery.start_soon(wait) or trio.sleep(1)
+    ) as node:
+        turn = await node.start_turn(nothing)
+        await trio.sleep(2)
+    assert seen == ["completed"]

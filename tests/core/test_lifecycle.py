@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import pickle
 
 import outcome
 import pytest
@@ -381,3 +382,61 @@ async def test_every_async_call_is_a_checkpoint(node, autojump_clock):
     for call in calls:
         with trio.testing.assert_checkpoints():
             await call()
+
+
+@pytest.mark.parametrize("place", ["body", "finalizer", "on_end"])
+async def test_a_cancel_scope_that_is_left_open_harms_no_sibling(autojump_clock, place):
+    async def misnest(here):
+        if here == place:
+            trio.CancelScope().__enter__()
+
+    async def body():
+        trioturns.defer(misnest, "finalizer")
+        await misnest("body")
+
+    async with trioturns.open_node(on_end=lambda ending: misnest("on_end")) as node:
+        sibling = await node.start_turn(trio.sleep, 2)
+        ending = await (await node.start_turn(body)).wait()
+        assert (await sibling.wait()).status == "completed"
+    assert (ending.status == "failed", bool(ending.finalizer_failures)) == (
+        place == "body",
+        place == "finalizer",
+    )
+
+
+async def test_an_exception_that_invents_attributes_is_described_safely(node, autojump_clock):
+    class Chatty(Exception):
+        def __getattr__(self, name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return "content"
+
+    async def crash():
+        raise Chatty
+
+    assert "content" not in (await (await node.start_turn(crash)).wait()).crash
+
+
+async def test_the_keys_are_free_when_a_failed_preparation_raises(autojump_clock):
+    async with trioturns.open_node(on_end=lambda ending: trio.sleep(1)) as node:
+        for _ in range(2):
+            with pytest.raises(OSError):
+                async with node.prepare_turn(nothing, keys=["k"]):
+                    raise OSError
+
+
+async def test_refusals_and_endings_can_cross_to_another_process(node, autojump_clock):
+    ending = await (await node.start_turn(forever, timeout=1, tags={"a": 1})).wait()
+    refusals = (
+        trioturns.Busy("k", "t"),
+        trioturns.NodeClosing(),
+        trioturns.OverBudget("x"),
+        trioturns.LaneFull("l"),
+    )
+    for error in (*refusals, ending.outcome.error):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), vars(copy).keys()) == (
+            type(error),
+            str(error),
+            vars(error).keys(),
+        )

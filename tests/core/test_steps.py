@@ -269,3 +269,19 @@ async def test_a_step_leaves_no_listener_behind(node, autojump_clock):
         return len(trioturns.current_signal()._listeners)
 
     assert await node.run_turn(body) == 0
+
+
+async def test_a_tasks_shared_write_is_bounded_once_the_body_is_over(node, autojump_clock):
+    async def write():
+        with must_finish(timeout=5):
+            await forever()
+
+    async def body():
+        trioturns.current_turn().nursery.start_soon(write)
+        await trio.sleep(1)
+        raise OSError
+
+    assert (
+        (await (await node.start_turn(body, timeout=None)).wait()).status,
+        trio.current_time(),
+    ) == ("failed", 6)

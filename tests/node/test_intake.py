@@ -165,3 +165,36 @@ async def test_intake_fills_a_shared_lane(store):
         nursery.start_soon(feed, range(6))
         nursery.start_soon(feed, range(6, 12))
     assert most == [3]
+
+
+async def test_other_traffic_does_not_starve_an_intake(node, nursery, autojump_clock):
+    async def traffic():
+        while True:
+            await node.run_turn(trio.sleep, 1, lane="two")
+
+    async with trio.open_nursery() as others:
+        for _ in range(3):
+            others.start_soon(traffic)
+        await trio.sleep(0.5)
+        with trio.fail_after(10):
+            assert len(await collect(node.intake(trio.sleep, [1, 1], lane="two"))) == 2
+        others.cancel_scope.cancel()
+
+
+async def test_rows_that_wait_for_a_key_leave_no_slot_idle(node, autojump_clock):
+    async def work(row):
+        began.setdefault(row, trio.current_time())
+        await trio.sleep(10)
+
+    began = {}
+    await collect(node.intake(work, ["a", "a", "a", "a", "b"], lane="two", keys=lambda row: [row]))
+    assert began == {"a": 0, "b": 0}
+
+
+async def test_stop_on_ends_the_pulling(node, autojump_clock):
+    source, rows = trioturns.StopSource(), itertools.count(1)
+    async with node.intake(trio.sleep, rows, lane="one", stop_on=[source.signal]) as results:
+        await trio.sleep(2)
+        source.stop()
+        assert [ending.status async for _, ending in results] == ["completed", "stopped"]
+    assert next(rows) == 3

@@ -29,7 +29,8 @@ VALID = {
     "stop": {"id": 1, "turn": "t", "reason": "gone", "force": False, "to": NODE},
     "send": {"id": 1, "turn": "t", "message": {"a": [1]}},
     "watch": {"id": 1, "turn": "t", "after": 0},
-    "subscribe": {"id": 1},
+    "subscribe": {"id": 1, "after": None},
+    "subscribed": {"re": 1, "seq": 0},
     "list": {"id": 1, "key": None, "owner": "o"},
     "inspect": {"id": 1},
     "more": {"id": 1},
@@ -40,6 +41,7 @@ VALID = {
     "refusal": {"re": 1, "why": "gap"},
     "event": {
         "re": 1,
+        "seq": 1,
         "kind": "started",
         "turn": "t",
         "node": "n",

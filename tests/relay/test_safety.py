@@ -291,3 +291,18 @@ async def test_settings_as_people_type_them():
             await peer.relay.wait_connected(1)
             assert peer.statistics().links[0].url == node.relay.url
         assert SECRET not in repr(typed)
+
+
+async def test_a_bad_frame_for_another_node_does_not_close_that_nodes_link(server):
+    async with connect(server) as socket:
+        [bystander] = json.loads(await socket.get_message())["frames"][0]["up"]
+        too_large = {
+            "type": "send",
+            "id": 1,
+            "turn": "t",
+            "message": "x" * (2**20 + 1),
+            "to": bystander,
+        }
+        await socket.send_message(message(too_large, {"type": "denied", "to": bystander}))
+        await until_closed(socket)
+    assert len(await server.cluster_statistics()) == 2

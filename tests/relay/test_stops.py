@@ -249,3 +249,38 @@ async def test_real_processes_killed_paused_and_restarted_in_any_order(monkeypat
             if fault in ("kill hub", "kill both"):
                 hub = await start_hub()
             assert await stop_works(peer.turn_ids.pop()), fault
+
+
+async def test_nodes_with_separate_stores_fall_back_on_the_relay(tmp_path, impatient):
+    async with (
+        open_node(store=tmp_path / "a", relay=listening()) as near,
+        open_proxy(near.relay.url) as proxy,
+        open_node(store=tmp_path / "b", relay=dialling(proxy.url)) as far,
+    ):
+        await near.relay.wait_connected(1)
+        turn = await reaches(await far.start_turn(forever))
+        assert [found.id for found in await near.turns()] == [turn.id]
+        async with proxy.cut():
+            assert (await near.stop_turn(turn.id)).state == "unreachable"
+        await near.relay.wait_connected(1)
+        assert (await near.stop_turn(turn.id)).status == "stopped"
+
+
+async def test_the_store_tells_of_a_port_taken_over_and_of_a_node_that_left(tmp_path):
+    relay, store = Relay(secret=SECRET, listen=f"127.0.0.1:{free_port()}"), tmp_path / "db"
+    leave = trio.Event()
+
+    async def first(task_status):
+        async with open_node(name="first", store=store, relay=relay):
+            task_status.started()
+            await leave.wait()
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(first)
+        async with (
+            open_node(name="second", store=store, relay=relay),
+            open_node(store=store, relay=dialling()) as node,
+        ):
+            await node.relay.wait_connected(1)
+            leave.set()
+            await eventually(lambda: [link.name for link in node.statistics().links] == ["second"])

@@ -1,5 +1,6 @@
 """`emit` and `watch`, `send` and `inbox`, `subscribe` and `turns`: here and from afar."""
 
+import contextlib
 import tracemalloc
 
 import pytest
@@ -10,7 +11,7 @@ from tests.helpers import SECRET, eventually, forever, nothing, reaches, worker
 from tests.relay.conftest import dialling, listening, open_pair
 from trioturns import emit, open_node
 from trioturns._node import events as events_module
-from trioturns._node import watching
+from trioturns._node import feeds, watching
 
 
 @pytest.fixture(params=["same node", "direct", "hub"])
@@ -250,3 +251,49 @@ async def test_a_subscriber_that_falls_behind_is_told(node, monkeypatch):
         assert len([await anext(events) for _ in range(3)]) == 3
         with pytest.raises(trioturns.EventsMissed):
             await anext(events)
+
+
+async def test_the_end_of_a_stream_crosses_a_hub_before_the_news_that_its_node_has_gone(nursery):
+    async def work_and_leave(task_status):
+        async with open_node(relay=dialling(hub.relay.url)) as node:
+            await node.relay.wait_connected(1)
+            task_status.started(await node.start_turn(count, 10_000, 0.0005))
+            await leave.wait()
+
+    async with (
+        open_node(relay=listening()) as hub,
+        open_node(relay=dialling(hub.relay.url)) as node,
+    ):
+        for _ in range(8):
+            leave = trio.Event()
+            async with node.watch((await nursery.start(work_and_leave)).id) as events:
+                async for event in events:
+                    if event.seq == 5:
+                        leave.set()
+            assert event.status == "shutdown"
+
+
+@pytest.mark.parametrize("kept", [10, 1])
+async def test_events_during_a_broken_link_are_replayed_or_reported_missing(monkeypatch, kept):
+    monkeypatch.setattr(feeds, "REPLAY_EVENTS", kept)
+    async with open_pair() as pair, pair.near.subscribe() as events:
+        async with pair.proxy.cut():
+            await eventually(lambda: not pair.near.statistics().links)
+            await pair.far.run_turn(nothing)
+        with contextlib.nullcontext() if kept == 10 else pytest.raises(trioturns.EventsMissed):
+            assert [(await anext(events)).kind for _ in range(2)] == ["started", "finished"]
+
+
+async def test_a_lost_turns_values_are_a_gap_and_a_queued_one_just_ends(tmp_path):
+    store, relay = tmp_path / "db", {"secret": SECRET, "listen": "127.0.0.1:0"}
+    turns = [{"keys": ["k"]}, {"keys": ["k"], "if_busy": "queue"}]
+    async with (
+        open_node(store=store, relay=dialling(), lease=2) as node,
+        worker(store=store, relay=relay, lease=2, turns=turns) as app,
+    ):
+        await app.kill()
+        await node.run_turn(nothing, keys=["k"], if_busy="queue")
+        with pytest.raises(trioturns.EventsMissed):
+            await read_all(node, app.turn_ids[0])
+        assert await read_all(node, app.turn_ids[1]) == [(1, None, "never_started")]
+        assert await read_all(node, app.turn_ids[1], after=1) == []

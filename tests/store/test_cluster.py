@@ -227,3 +227,11 @@ async def test_many_nodes_create_the_schema_at_once(store):
         for _ in range(12):
             nursery.start_soon(join)
     assert len(opened) == 12
+
+
+async def test_a_stop_that_comes_during_cleanup_waits_for_it(pair):
+    async def body():
+        trioturns.defer(trio.sleep, 2)
+
+    turn = await reaches(await pair[0].start_turn(body), "finalizing")
+    assert (await pair[1].stop_turn(turn.id)).status == "completed"

@@ -247,3 +247,10 @@ async def test_the_journal_adds_up_exactly(node):
     )
     assert (await node.usage()).cost == 2 * usage.cost
     assert (await node.usage(since=time.time())).calls == (await node.usage(owner="bob")).calls == 0
+
+
+async def test_a_full_lane_has_room_for_a_replacement(node):
+    for _ in range(2):
+        await node.start_turn(forever, lane="tight", keys=["k"], if_busy="queue")
+    await node.run_turn(nothing, lane="tight", keys=["k"], if_busy="replace")
+    assert counts(node) == (0, 0, 0)

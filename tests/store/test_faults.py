@@ -13,7 +13,7 @@ import pytest
 import trio
 
 import trioturns
-from tests.helpers import eventually, forever, nothing, reaches
+from tests.helpers import SECRET, eventually, forever, nothing, reaches, worker
 from tests.postgres import PASSWORD
 from tests.proxy import open_proxy
 from trioturns import lowlevel, open_node
@@ -235,3 +235,90 @@ async def test_a_store_that_cannot_be_opened_says_why(tmp_path, postgres):
                 pass
         assert PASSWORD not in "".join(traceback.format_exception(caught.value)[-1:])
         assert caught.value.__context__ is None or PASSWORD not in repr(caught.value.__context__)
+
+
+async def test_a_newcomer_gives_the_living_time_to_come_back(postgres):
+    url, theirs, ours = postgres.new_database(), [], []
+    async with open_proxy(postgres.port) as proxy, trio.open_nursery() as nursery:
+
+        async def cut_off(task_status):
+            async with proxy.cut():
+                task_status.started()
+                await trio.sleep(1.6)
+
+        proxied = url.replace(str(postgres.port), str(proxy.port))
+        async with open_node(store=proxied, lease=1, on_end=theirs.append) as old:
+            turn = await reaches(await old.start_turn(forever))
+            await nursery.start(cut_off)
+            await old.stop_turn(turn.id)
+            await trio.sleep(1.3)
+            async with open_node(store=url, lease=1, on_end=ours.append) as new:
+                assert (await new.stop_turn(turn.id)).status == "stopped"
+    assert (len(theirs), ours) == (1, [])
+
+
+async def test_brief_stalls_do_not_hold_recovery_back(store):
+    ended = []
+    async with (
+        open_node(store=store, lease=3, on_end=ended.append),
+        worker(store=store, lease=3, turns=[{}]) as app,
+    ):
+        await app.kill()
+        with trio.fail_after(20):
+            while not ended:
+                async with locked(store):
+                    await trio.sleep(0.6)
+                await trio.sleep(0.6)
+    assert ended[0].status == "lost"
+
+
+async def test_a_connection_that_hangs_for_good_is_replaced(postgres, monkeypatch):
+    monkeypatch.setattr(pump, "ROUND_LIMIT", 1)
+    async with open_proxy(postgres.port) as proxy:
+        async with open_node(
+            store=postgres.new_database().replace(str(postgres.port), str(proxy.port))
+        ) as node:
+            proxy.strand_connections()
+            assert (await (await start_when_possible(node, nothing)).wait()).status == "completed"
+
+
+async def test_a_call_under_way_when_the_node_closes_gets_an_answer(store, nursery):
+    async def keep_asking():
+        while (await node.stop_turn("0123456789abcdef-1")).state == "unknown":
+            pass
+        answered.set()
+
+    answered = trio.Event()
+    async with open_node(store=store) as node:
+        for _ in range(3):
+            nursery.start_soon(keep_asking)
+        await trio.sleep(0.05)
+    await eventually(lambda: not nursery.child_tasks)
+    assert answered.is_set()
+
+
+async def test_queue_timeout_holds_while_the_store_is_locked(store):
+    async with open_node(store=store, lanes={"one": 1}) as node:
+        holder = await reaches(await node.start_turn(forever, lane="one"))
+        waiter = await node.start_turn(nothing, lane="one", queue_timeout=1)
+        async with locked(store):
+            holder.stop()
+            assert (await waiter.wait()).status == "never_started"
+
+
+async def test_a_node_that_has_only_lost_the_store_is_asked_how_its_turn_ended(postgres):
+    url, ours = postgres.new_database(), []
+    relay = trioturns.Relay(secret=SECRET, listen="127.0.0.1:0")
+    async with (
+        open_proxy(postgres.port) as proxy,
+        open_node(store=url, relay=relay, lease=2, on_end=ours.append) as survivor,
+        open_node(
+            store=url.replace(str(postgres.port), str(proxy.port)), relay=relay, lease=2
+        ) as old,
+    ):
+        await old.relay.wait_connected(1)
+        turn = await reaches(await old.start_turn(forever, keys=["k"]))
+        async with proxy.cut():
+            turn.stop()
+            await survivor.run_turn(nothing, keys=["k"], if_busy="queue")
+    assert [ending.status for ending in ours] == ["completed"]

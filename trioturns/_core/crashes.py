@@ -34,7 +34,7 @@ def without(error: BaseException, kinds: tuple[type[BaseException], ...]) -> Bas
 
 def place_of(error: BaseException) -> str | None:
     """Name the innermost frame of ``error`` that belongs to the application."""
-    if (place := getattr(error, PLACE_ATTRIBUTE, None)) is not None:
+    if (place := vars(error).get(PLACE_ATTRIBUTE)) is not None:
         return str(place)
     frames = list(traceback.walk_tb(error.__traceback__))
     theirs = [

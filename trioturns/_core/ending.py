@@ -23,6 +23,9 @@ class TurnEnded(Exception):
         self.ending = ending
         self.status = ending.status
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return TurnEnded, (attrs.evolve(self.ending, tags=dict(self.ending.tags), error=None),)
+
 
 @attrs.frozen(slots=False, eq=False)
 class Ending(Generic[T_co]):

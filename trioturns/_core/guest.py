@@ -131,4 +131,7 @@ class Guest(Region):
             cut = isinstance(result, outcome.Error) and not without(result.error, (trio.Cancelled,))
             answer(None if cut else result)
 
-        self.nursery.start_soon(run)
+        try:
+            self.nursery.start_soon(run)
+        except RuntimeError:
+            answer(outcome.Error(RuntimeError("the call that this code belongs to is over")))

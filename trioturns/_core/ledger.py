@@ -16,6 +16,7 @@ from .signal import StopSignal
 
 if TYPE_CHECKING:
     from .run import Run
+    from .steps import Step
 
 
 @attrs.define(eq=False, repr=False)
@@ -31,7 +32,7 @@ class Ledger:
     childless: Changes = attrs.Factory(Changes)
     #: The listeners on the signals in ``stop_on``.
     links: list[tuple[StopSignal, object]] = attrs.Factory(list)
-    steps_under_way: int = 0
+    steps: set[Step] = attrs.Factory(set)
     committed: bool = False
     escalated: bool = False
     abandoned: bool = False

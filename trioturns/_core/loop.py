@@ -14,6 +14,8 @@ import outcome
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .crashes import LOGGER, describe
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -73,8 +75,11 @@ class Loop:
                 callback, timer[2] = timer[2], None
                 if callback is None:
                     self._cancelled -= 1
-                else:
+                    continue
+                try:
                     callback()
+                except Exception as error:  # Every other turn's deadline depends on this task.
+                    LOGGER.error("a timer raised %s", describe(error))
             self._sleep.deadline = self._wake_at = heap[0][0] if heap else math.inf
 
     def call(self, fn: Callable[[*Args], T], *args: *Args) -> T:
@@ -86,8 +91,8 @@ class Loop:
         return results.get().unwrap()
 
     def post(self, fn: Callable[[*Args], object], *args: *Args) -> None:
-        """Call ``fn`` now if this is the loop's thread, or else soon."""
-        if get_ident() == self.thread:
+        """Call ``fn`` now if this is one of the loop's tasks, or else soon."""
+        if get_ident() == self.thread and trio.lowlevel.in_trio_task():
             fn(*args)
         else:
             with contextlib.suppress(trio.RunFinishedError):

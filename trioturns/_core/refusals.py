@@ -6,6 +6,9 @@ from __future__ import annotations
 class Refused(Exception):
     """The turn was not started, and nothing was changed."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuild, (type(self), *self.args), vars(self)
+
 
 class Busy(Refused):
     """`key` is held by the turn `turn_id`."""
@@ -49,3 +52,7 @@ class NodeClosing(Refused):
 
 class StoreUnavailable(Refused):
     """The store did not answer, or could not be written."""
+
+
+def _rebuild(kind: type[Refused], *args: object) -> Refused:
+    return kind.__new__(kind, *args)

@@ -33,6 +33,8 @@ class Host(Protocol):
     loop: Loop
     on_end: Callable[[Ending[Any]], object] | None
     name: str
+    closing: bool
+    limits_output: bool
     instrument: Instrument | None
     #: When the node must give its turns up, unless it renews its lease first.
     lost_at: float
@@ -45,6 +47,8 @@ class Host(Protocol):
     def release(self, run: Run, ending: Ending[Any]) -> None:
         """Free the keys and the lane, and then call `Run.end`."""
 
+    def forget(self, run: Run) -> None: ...
+
     def interrupt(self, error: BaseException) -> None:
         """Close the node, and raise ``error`` from it."""
 
@@ -55,10 +59,10 @@ class Host(Protocol):
     async def fence(self, run: Run) -> int | None:
         """Return the next fence, or `None` if the turn no longer holds its keys."""
 
-    async def open_call(self, run: Run, call: Call) -> Call | None:
+    async def open_call(self, owner: str | None, call: Call, flexible: bool) -> Call | None:
         """Store a row and return it priced, or `None` if it would pass the budget."""
 
-    def settle_call(self, run: Run, call: Call, sent: bool) -> Call: ...
+    def settle_call(self, owner: str | None, call: Call, sent: bool) -> Call: ...
 
 
 class Run(Root):
@@ -153,9 +157,9 @@ class Run(Root):
         if self.nursery is not None and self.ladder is None:
             self.too_late_to_cut = self.nursery.cancel_scope.cancel_called
             self.ladder = Ladder(self, self.options.grace)
+        self.signal._fire(reason)  # First, so that a listener can still raise a shield.
         if self.options.stop_mode is StopMode.CANCEL:
             self.cancel()
-        self.signal._fire(reason)
         if self.state is not was:
             self.host.announce(self, EventKind.STOPPING)
         if was is State.PREPARED or was is State.QUEUED:
@@ -263,7 +267,7 @@ class Run(Root):
 
     @property
     def steps_under_way(self) -> int:
-        return self.books().steps_under_way
+        return len(self.books().steps)
 
     def stop_reason(self) -> Reason | None:
         """Return the signal's reason, reading the clock for timers that may be late."""
@@ -277,16 +281,18 @@ class Run(Root):
             raise Stopped(reason)
 
     def hold(self, step: Step) -> None:
-        self.books().steps_under_way += 1
+        self.books().steps.add(step)
 
     def release(self, step: Step) -> None:
         ledger = self.books()
-        ledger.steps_under_way -= 1
+        ledger.steps.remove(step)
+        if self.task is None:
+            return  # It was in a thread that trio let go of.
         if self.signal.stopped or step.overdue.stopped:
             ledger.stop_children(self.signal.reason)
         if self.state is State.FINALIZING and not step.closed and self.ladder is None:
             self.ladder = Ladder(self, 0.0)  # A deferred finalizer has run out of time.
-        elif self.ladder is not None and not ledger.steps_under_way:
+        elif self.ladder is not None and not ledger.steps:
             self.ladder.restart()
 
     def _require_task(self, action: str) -> Ledger:
@@ -333,9 +339,13 @@ class Run(Root):
             raise Stopped(self.signal.reason or Reason.LOST)
         return fence
 
-    async def open_call(self, call: Call) -> Call:
+    @property
+    def budgeted(self) -> bool:
+        return self.host.limits_output
+
+    async def open_call(self, call: Call, flexible: bool) -> Call:
         ledger = self._require_task("make a call")
-        row = await self.host.open_call(self, call)
+        row = await self.host.open_call(self.options.owner, call, flexible)
         if row is None:
             self.stop(Reason.OVER_BUDGET)
             raise Stopped(self.signal.reason or Reason.OVER_BUDGET)
@@ -347,7 +357,7 @@ class Run(Root):
         if call.id not in self.books().unsettled:
             return self.books().calls.get(call.id, call)  # The turn's end has settled it.
         self.books().unsettled.remove(call.id)
-        row = self.host.settle_call(self, call, sent)
+        row = self.host.settle_call(self.options.owner, call, sent)
         if sent:
             self.books().calls[row.id] = row
         else:

@@ -12,11 +12,11 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from .crashes import LOGGER, describe, leaves, without
 from .ending import Ending, TurnEnded
-from .instruments import TurnStart, observe
+from .hook import Hook
+from .instruments import Instrument, TurnStart, observe
 from .ladder import Ladder
 from .ledger import Ledger
 from .lifecycle import NOTICES, BodyEnd, EventKind, Move, Reason, State, status_of
-from .region import Outside
 from .run import Host, Run
 from .signal import REGION, Stopped
 from .steps import finalizer
@@ -46,44 +46,57 @@ async def run_turn_task(run: Run) -> None:
     The node spawns this in a shielded nursery, so the only cancellation in here is that
     of the turn's own nursery, and nothing that the application raises gets out.
     """
-    REGION.set(run)
-    run.task = trio.lowlevel.current_task()
-    observed = None
-    if (instrument := run.host.instrument) is not None:
-        waited = run.host.loop.now() - run.registered_at
-        observed = observe(instrument.turn, TurnStart(run.id, run.host.name, waited))
-    end, reason, value, error = BodyEnd.NEVER_BEGAN, run.signal._fired, None, None
-    if reason is None:
-        _begin(run)
-        from_tasks = None
-        try:
-            async with trio.open_nursery() as run.nursery:
-                try:
-                    value = await _call_body(run.fn, run.args)  # type: ignore[arg-type]
-                    end = BodyEnd.RETURNED
-                except BaseException as raised:
-                    end, error = BodyEnd.CUT, raised
-                    _heed(run, raised)
-                reason = _wind_down(run, failed=error is not None)
-        except BaseExceptionGroup as group:
-            from_tasks = group
-        if error is not None or from_tasks is not None:
-            end, reason, error = _judge(run, end, reason, error, from_tasks)
+    try:
+        REGION.set(run)
+        run.task = trio.lowlevel.current_task()
+        observed = None if run.host.instrument is None else _observe(run, run.host.instrument)
+        end, reason, value, error = BodyEnd.NEVER_BEGAN, _reason_so_far(run), None, None
+        if reason is None:
+            _begin(run)
+            from_tasks = None
+            try:
+                async with trio.open_nursery() as run.nursery:
+                    try:
+                        value = await _call_body(run.fn, run.args)  # type: ignore[arg-type]
+                        end = BodyEnd.RETURNED
+                    except BaseException as raised:
+                        end, error = BodyEnd.CUT, raised
+                        _heed(run, raised)
+                    reason = _wind_down(run, failed=error is not None)
+            except BaseException as raised:  # From its tasks, or of a scope that it left open.
+                from_tasks = raised
+            if error is not None or from_tasks is not None:
+                end, reason, error = _judge(run, end, reason, error, from_tasks)
 
-    if run.ledger is not None and run.ledger.children:
-        if not run.signal.stopped:
-            run.dismiss_ladder()
-        await run.ledger.wait_for_children()
-    _work_over(run)
-    if run.ledger is not None:
-        await _run_deferred(run, run.ledger)
-    run.task = None
-    ending = _ending(run, end, reason, value, error)
-    if run.host.on_end is not None:
-        await call_on_end(run.host, ending, run)
-    if observed is not None:
-        observed(ending)
+        if run.ledger is not None and run.ledger.children:
+            if not run.signal.stopped:
+                run.dismiss_ladder()
+            await run.ledger.wait_for_children()
+        _work_over(run)
+        if run.ledger is not None:
+            await _run_deferred(run, run.ledger)
+        run.task = None
+        run.dismiss_ladder()
+        ending = _ending(run, end, reason, value, error)
+        if run.host.on_end is not None:
+            await call_on_end(run.host, ending, run)
+        if observed is not None:
+            observed(ending)
+    except BaseException:
+        run.host.forget(run)  # The node is crashing, and must not wait for this turn first.
+        raise
     run.host.release(run, ending)
+
+
+def _observe(run: Run, instrument: Instrument) -> Callable[[Ending[Any]], None]:
+    waited = run.host.loop.now() - run.registered_at
+    return observe(instrument.turn, TurnStart(run.id, run.host.name, waited))
+
+
+def _reason_so_far(run: Run) -> Reason | None:
+    if (reason := run.stop_reason()) is not None:
+        run.stop(reason)  # The clock may show one whose timer is late.
+    return reason
 
 
 def _begin(run: Run) -> None:
@@ -107,8 +120,7 @@ def _heed(run: Run, error: BaseException) -> None:
 def _wind_down(run: Run, *, failed: bool) -> Reason | None:
     """The body is over: cancel its tasks, and return the reason that came before that."""
     assert run.nursery is not None
-    if (reason := run.stop_reason()) is not None:
-        run.stop(reason)
+    reason = _reason_so_far(run)
     run.body_over = True
     if failed and run.ledger is not None:
         run.ledger.stop_children(reason or Reason.STOPPED)
@@ -116,6 +128,8 @@ def _wind_down(run: Run, *, failed: bool) -> Reason | None:
         run.cancel()
         if run.ladder is None:
             run.ladder = Ladder(run, run.options.grace)
+        for step in () if run.ledger is None else list(run.ledger.steps):
+            step.start_limit()
     return reason
 
 
@@ -124,13 +138,13 @@ def _judge(
     end: BodyEnd,
     reason: Reason | None,
     from_body: BaseException | None,
-    from_tasks: BaseExceptionGroup[BaseException] | None,
+    from_tasks: BaseException | None,
 ) -> tuple[BodyEnd, Reason | None, BaseException | None]:
     """Separate what the stop caused from what the turn did wrong."""
     raised = [] if from_body is None else [from_body]
     if from_tasks is not None:
         _heed(run, from_tasks)
-        raised += from_tasks.exceptions
+        raised += getattr(from_tasks, "exceptions", [from_tasks])
     # A stopped turn's children end without a value, which is no fault of its own.
     expected = _STOPS if reason is None else (*_STOPS, TurnEnded)
     crashes = [rest for error in raised if (rest := without(error, expected)) is not None]
@@ -212,13 +226,14 @@ def _ending(
 async def call_on_end(host: Host, ending: Ending[Any], run: Run | None) -> None:
     """Call the application's hook outside every turn. Its failure is logged, no more."""
     assert host.on_end is not None
-    REGION.set(Outside(delays=run))
-    with trio.move_on_after(ON_END_TIMEOUT) as limit:
-        try:
+    REGION.set(Hook(host, ending, run))
+    limit = trio.move_on_after(ON_END_TIMEOUT)
+    try:
+        with limit:
             await call_either(host.on_end, ending)
-        except BaseException as error:
-            _pass_on_interrupts(host, error)
-            if (crash := without(error, (trio.Cancelled, *INTERRUPTS))) is not None:
-                LOGGER.error("on_end of turn %s raised %s", ending.turn_id, describe(crash))
+    except BaseException as error:
+        _pass_on_interrupts(host, error)
+        if (crash := without(error, (trio.Cancelled, *INTERRUPTS))) is not None:
+            LOGGER.error("on_end of turn %s raised %s", ending.turn_id, describe(crash))
     if limit.cancel_called:
         LOGGER.error("on_end of turn %s ran out of time", ending.turn_id)

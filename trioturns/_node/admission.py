@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_WAITING: Final = 1_000_000  # Turns of one node, in all its queues.
 MAX_GENERATIONS: Final = 64
+WRITE_ALLOWANCE: Final = 1.0
 
 
 class Admission:
@@ -77,7 +78,7 @@ class Admission:
         take_slot = False
         if options.lane is not None:
             gate = self.gates[options.lane]
-            take_slot = gate.enrol(run, elder)
+            take_slot = gate.enrol(run, elder, self._displaced_in_lane)
             eager = eager and gate.admits_at_once(run)
         runner.live[run.id] = run
         if elder is not None:
@@ -94,6 +95,13 @@ class Admission:
             raise
         run.registered()
         return run
+
+    def _displaced_in_lane(self, run: Run) -> int:
+        options, runner = run.options, self._runner
+        if options.if_busy is not IfBusy.REPLACE or not options.keys:
+            return 0
+        ahead = filter(None, map(runner.live.get, runner.store.local_turns(options.keys[0])))
+        return sum(other.options.lane == options.lane for other in ahead)
 
     def elder_in(self, region: Region) -> Run | None:
         """Return the turn whose child a turn started in ``region`` is."""
@@ -134,13 +142,16 @@ class Admission:
     def admit(self, run: Run) -> None:
         run.admitted = True
         self.admitted += 1
-        if run.timer is not None:
-            run.stop_at(math.inf)
         self._runner.store.begin(run, self._begin)
+        if run.state is State.QUEUED:  # For a write, which even queue_timeout=0 allows.
+            limit = run.registered_at + run.options.queue_timeout
+            run.stop_at(max(limit, run.loop.now() + WRITE_ALLOWANCE))
 
     def _begin(self, run: Run) -> None:
         if run.state is State.QUEUED:
             run.move(Move.ADMIT)
+            if run.timer is not None:
+                run.stop_at(math.inf)
             self._spawn(run)
 
     def withdraw(self, run: Run) -> None:

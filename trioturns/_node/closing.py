@@ -46,9 +46,7 @@ class Closer:
         """Wait until every turn is over. Each one's grace and finalizers bound this."""
         runner = self._runner
         runner.closing = True
-        # A cancellation may be all that this task sees of a Ctrl-C in the main task.
-        hurried = (KeyboardInterrupt, trio.Cancelled)
-        if cause is not None and any(isinstance(leaf, hurried) for leaf in leaves(cause)):
+        if cause is not None and any(map(_tells_of_an_interrupt, leaves(cause))):
             self._interrupted = True
         with trio.CancelScope(shield=True), on_ctrl_c(self._hurry):
             if self._drain:
@@ -57,6 +55,7 @@ class Closer:
                     await self._wait()
             runner.stop_all(Reason.SHUTDOWN)
             await self._wait()
+        runner.closed = True
 
     async def _wait(self) -> None:
         while True:
@@ -68,19 +67,29 @@ class Closer:
 
 @enable_ki_protection
 async def stop_and_wait(runs: Collection[Run], cause: BaseException | None) -> None:
-    """Stop turns whose caller leaves with ``cause``. A Ctrl-C meanwhile is ``force``."""
-    interrupted = cause is not None and any(isinstance(e, INTERRUPTS) for e in leaves(cause))
+    """Stop turns whose caller leaves with ``cause``. A second Ctrl-C is ``force``."""
+    interrupted = cause is not None and any(map(_tells_of_an_interrupt, leaves(cause)))
 
-    def stop(force: bool = True) -> None:
+    def stop(force: bool) -> None:
         for run in runs:
-            run.stop(Reason.SHUTDOWN if interrupted else Reason.STOPPED, force=force)
+            closing = interrupted or run.host.closing
+            run.stop(Reason.SHUTDOWN if closing else Reason.STOPPED, force=force)
+
+    def hear_ctrl_c() -> None:
+        nonlocal interrupted
+        stop(force=interrupted)
+        interrupted = True
 
     stop(force=False)
-    with trio.CancelScope(shield=True), on_ctrl_c(stop):
-        try:
-            for run in runs:
-                while run.ending is None:
-                    await run.changes.next().wait()
-        except KeyboardInterrupt:
-            stop()  # The node's own close waits for the rest.
-            raise
+    with trio.CancelScope(shield=True), on_ctrl_c(hear_ctrl_c):
+        for run in runs:  # A KeyboardInterrupt here leaves the waiting to the node's close.
+            while run.ending is None:
+                await run.changes.next().wait()
+
+
+def _tells_of_an_interrupt(error: BaseException) -> bool:
+    """All that a sibling of the interrupted task gets is a cancellation, with its cause."""
+    if isinstance(error, trio.Cancelled):
+        cause = f"{error.source} {error.reason}"
+        return any(kind.__name__ in cause for kind in INTERRUPTS)
+    return isinstance(error, INTERRUPTS)

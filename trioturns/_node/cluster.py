@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Final, TypeVar
 
 import trio
@@ -37,6 +37,7 @@ class Cluster:
         self.exchanges = Exchanges(self.mesh)
         self._server = Server(runner, tasks, self.statistics)
         self._followers = 0
+        self._heard_up_to: dict[str, int] = {}
         self._following: dict[str, tuple[Exchange, trio.Event]] = {}
 
     def statistics(self) -> NodeStatistics:
@@ -72,8 +73,10 @@ class Cluster:
             yield
         finally:
             self._followers -= 1
-            while self._following and not self._followers:
-                self._following.popitem()[1][0].close()
+            if not self._followers:
+                self._heard_up_to.clear()
+                while self._following:
+                    self._following.popitem()[1][0].close()
 
     def _follow_all(self) -> None:
         for node, (exchange, confirmed) in list(self._following.items()):
@@ -84,12 +87,18 @@ class Cluster:
             self._follow(node)
 
     def _follow(self, node: str) -> None:
-        exchange = self.exchanges.ask(node, {"type": "subscribe"}, standing=True)
+        request = {"type": "subscribe", "after": self._heard_up_to.get(node)}
+        exchange = self.exchanges.ask(node, request, standing=True)
         assert exchange is not None
         confirmed = trio.Event()
 
         def on_reply(frame: Frame) -> None:
             confirmed.set()
+            if frame["type"] in ("event", "subscribed"):
+                before = frame["seq"] - (frame["type"] == "event")
+                if self._heard_up_to.get(node, before) != before:
+                    self._runner.bus.report_gap()
+                self._heard_up_to[node] = frame["seq"]
             if frame["type"] == "event":
                 self._runner.bus.deliver(_event_from(frame))
 
@@ -98,7 +107,9 @@ class Cluster:
 
     # Questions to every node
 
-    async def turns(self, key: str | None, owner: str | None) -> list[TurnInfo]:
+    async def turns(
+        self, key: str | None, owner: str | None, but: Collection[str]
+    ) -> list[TurnInfo]:
         async def read(exchange: Exchange) -> list[TurnInfo]:
             turns = []
             while page := await exchange.reply("turns", within=SURVEY_TIMEOUT):
@@ -107,7 +118,7 @@ class Cluster:
                     break
             return turns
 
-        return await self._survey({"type": "list", "key": key, "owner": owner}, read)
+        return await self._survey({"type": "list", "key": key, "owner": owner}, read, but)
 
     async def statistics_of_others(self) -> list[NodeStatistics]:
         async def read(exchange: Exchange) -> list[NodeStatistics]:
@@ -117,7 +128,10 @@ class Cluster:
         return await self._survey({"type": "inspect"}, read)
 
     async def _survey(
-        self, request: Frame, read: Callable[[Exchange], Awaitable[list[T]]]
+        self,
+        request: Frame,
+        read: Callable[[Exchange], Awaitable[list[T]]],
+        but: Collection[str] = (),
     ) -> list[T]:
         found: list[T] = []
 
@@ -128,7 +142,7 @@ class Cluster:
 
         await trio.lowlevel.checkpoint()
         async with trio.open_nursery() as nursery:
-            for node in self.mesh.reachable():
+            for node in self.mesh.reachable().difference(but):
                 nursery.start_soon(ask, node)
         return found
 

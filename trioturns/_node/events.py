@@ -37,11 +37,11 @@ class Subscription:
     def __init__(self) -> None:
         self._events: deque[TurnEvent] = deque()
         self._changes = Changes()
-        self._overflowed = self._closed = False
+        self._missed = self._closed = False
 
     def _put(self, event: TurnEvent) -> None:
-        self._overflowed |= len(self._events) >= MAX_UNREAD_EVENTS
-        if not self._overflowed:
+        self._missed |= len(self._events) >= MAX_UNREAD_EVENTS
+        if not self._missed:
             self._events.append(event)
         self._changes.notify()
 
@@ -53,11 +53,11 @@ class Subscription:
         return self
 
     async def __anext__(self) -> TurnEvent:
-        await self._changes.until(lambda: self._events or self._overflowed or self._closed)
+        await self._changes.until(lambda: self._events or self._missed or self._closed)
         if self._events:
             return self._events.popleft()
-        if self._overflowed:
-            raise EventsMissed(f"the subscriber fell {MAX_UNREAD_EVENTS} events behind")
+        if self._missed:
+            raise EventsMissed("the subscriber fell too far behind, or a link was down too long")
         raise StopAsyncIteration
 
 
@@ -91,6 +91,12 @@ class EventBus:
             self.subscribers[key].remove(subscription)
             if not self.subscribers[key]:
                 del self.subscribers[key]
+
+    def report_gap(self) -> None:
+        for subscriptions in self.subscribers.values():
+            for subscription in subscriptions:
+                subscription._missed = True
+                subscription._changes.notify()
 
     def close(self) -> None:
         self._closed = True

@@ -19,6 +19,7 @@ from .._core.options import IfBusy, Options
 from .._core.refusals import Busy, LaneFull, NodeClosing, Refused, StoreUnavailable
 from .._core.run import Run
 from .._core.services import open_services
+from .._core.signal import StopSignal
 from .closing import stop_and_wait
 from .lanes import Gate
 from .runner import Runner
@@ -29,7 +30,8 @@ T = TypeVar("T")
 FIRST_BACK_OFF: Final = 1.0
 LONGEST_BACK_OFF: Final = 60.0
 MAX_UNREAD_RESULTS: Final = 1000  # No new row is pulled past this,
-MAX_AWAITING_RETRY: Final = 10_000  # or past this.
+MAX_AWAITING_KEYS: Final = 100  # or this,
+MAX_AWAITING_RETRY: Final = 10_000  # or this.
 
 _RETRIED: Final = (Status.FAILED, Status.DEADLINE)
 _NO_ROW: Final[Any] = object()
@@ -56,6 +58,7 @@ class Intake(Generic[Row, T]):
         options_for: Callable[[Row], Options],
         attempts: int,
         elder: Run | None,
+        stop_on: tuple[StopSignal, ...],
     ) -> None:
         self._runner = runner
         self._gate = gate
@@ -63,11 +66,13 @@ class Intake(Generic[Row, T]):
         self._options_for = options_for
         self._attempts = attempts
         self._elder = elder
+        self._stop_on = stop_on
         # A freed slot and a finished row matter to the same tasks, so they share one signal.
         self._changes = gate.changes
         self._unfinished: dict[int, _Job[Row]] = {}
         self._ready: list[_Job[Row]] = []  # A heap: the oldest row goes first.
         self._runs: set[Run] = set()
+        self._waiting: list[Run] = []
         self._results: deque[tuple[Row, Ending[T]]] = deque()
         self._error: Exception | None = None
         self._starting = self._pulled_all = self._over = False
@@ -111,13 +116,17 @@ class Intake(Generic[Row, T]):
         self._changes.notify()
 
     def _slot_free(self) -> bool:
-        # A turn that waits for its keys holds no slot, but stands for one here.
-        mine = len(self._runs) + self._starting
-        return mine < self._gate.limit and self._gate.has_room_for(self._elder)
+        self._waiting = [run for run in self._waiting if not (run.admitted or run.ending)]
+        return (
+            not self._starting
+            and len(self._waiting) < MAX_AWAITING_KEYS
+            and not any(run.has_keys for run in self._waiting)
+            and self._gate.welcomes(self._elder)
+        )
 
     def _wants_row(self) -> bool:
         return (
-            not (self._ready or self._starting)
+            not self._ready
             and self._slot_free()
             and len(self._results) < MAX_UNREAD_RESULTS
             and len(self._unfinished) - len(self._runs) < MAX_AWAITING_RETRY
@@ -129,6 +138,8 @@ class Intake(Generic[Row, T]):
                 await self._changes.until(self._wants_row)
                 if self._runner.closing and self._elder is None:
                     raise NodeClosing
+                if any(signal.stopped for signal in self._stop_on):
+                    break
                 if isinstance(source, AsyncIterator):
                     row = await anext(source, _NO_ROW)
                 else:
@@ -169,6 +180,7 @@ class Intake(Generic[Row, T]):
                 return
             else:
                 self._runs.add(run)
+                self._waiting.append(run)
                 followers.start_soon(self._follow, job, run)
             finally:
                 self._starting = False

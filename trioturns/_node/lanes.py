@@ -74,10 +74,11 @@ class Gate:
     def has_room(self) -> bool:
         return len(self._holders) < self.limit and self._pause is None and not self._waiting
 
-    def enrol(self, run: Run, elder: Run | None) -> bool:
+    def enrol(self, run: Run, elder: Run | None, displaced: Callable[[Run], int]) -> bool:
         """Make room for a new turn, and tell whether the store must give it a slot too."""
         if elder is None:
-            if self._enrolled >= self.limit + self._lane.max_waiting:
+            excess = self._enrolled - self.limit - self._lane.max_waiting
+            if excess >= 0 and excess >= displaced(run):
                 raise LaneFull(self.name)
         elif (lender := self._lender(elder)) is not None:
             self._lent.add(lender)
@@ -90,8 +91,11 @@ class Gate:
         self._enrolled += 1
         return elder is not None and self._lane.shared
 
-    def has_room_for(self, elder: Run | None) -> bool:
-        return self.has_room or (elder is not None and self._lender(elder) is not None)
+    def welcomes(self, elder: Run | None) -> bool:
+        """Tell whether a turn would get a slot now, or must queue if it is ever to get one."""
+        if elder is not None:
+            return self.has_room or self._lender(elder) is not None
+        return self.has_room or (bool(self._waiting) and self._pause is None)
 
     def _lender(self, elder: Run) -> Run | None:
         idle = (run for run in elder.lineage() if self._has_slot(run) and run not in self._lent)
@@ -115,6 +119,7 @@ class Gate:
             self._admit(run)
         else:
             self._waiting[run] = None
+        self.changes.notify()
 
     def grant(self, run: Run) -> None:
         if run in self._waiting:
@@ -172,6 +177,7 @@ class SharedGate(Gate):
     def _queue(self, run: Run) -> None:
         self._waiting[run] = None
         self.store.request_slot(run)
+        self.changes.notify()
 
     def _refill(self) -> None:
         self.changes.notify()

@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._core.ending import Receipt
-from .._core.lifecycle import Reason, Status, requested_reason
+from .._core.lifecycle import Status, requested_reason
 from .._core.money import Usage
 from .._core.options import IfBusy, Options, TurnOptions, count, identifier, seconds
 from .._core.region import current_region
@@ -110,7 +110,7 @@ class Node:
         """`start_turn` in two halves: register on entry, and give the go-ahead on a clean exit.
 
         In the block the turn has its keys, or its place in their queue, and can be stopped.
-        If the block raises, the turn ends as ``never_started`` and has replaced nobody.
+        If the block raises, the turn has ended as ``never_started``, and replaced nobody.
         After 10 seconds the block is cancelled, and raises `trio.TooSlowError`.
         """
         checked = self._admission.check(fn, options)
@@ -123,8 +123,8 @@ class Node:
                 yield Turn(run)
             if trio.current_time() >= deadline:
                 raise trio.TooSlowError(f"a turn must be prepared in {PREPARE_TIMEOUT:g} s")
-        except BaseException:
-            run.stop(Reason.STOPPED)
+        except BaseException as cause:
+            await stop_and_wait([run], cause)
             raise
         self._admission.go_ahead(run)
 
@@ -162,7 +162,8 @@ class Node:
     ) -> AbstractAsyncContextManager[Intake[Row, T]]:
         """Run ``fn(row)`` as a turn for each row, and yield one ``(row, ending)`` for each.
 
-        A row is pulled only when the lane has a free slot. ``keys`` maps a row to its keys,
+        A row is pulled only when the lane has a free slot, or, while other turns queue for
+        the lane, to take one place among them. ``keys`` maps a row to its keys,
         and ``if_busy`` defaults to ``"queue"``. A row that ends as ``failed`` or ``deadline``
         without having committed gets up to ``attempts`` turns, with back-off between them.
 
@@ -183,7 +184,9 @@ class Node:
 
         elder = None if checked.detach else self._admission.elder_in(current_region())
         gate = self._admission.gates[lane]
-        return Intake(self._runner, gate, fn, options_for, attempts, elder)._feeding(rows)
+        return Intake(
+            self._runner, gate, fn, options_for, attempts, elder, checked.stop_on
+        )._feeding(rows)
 
     # Acting on a turn of any node
 
@@ -260,15 +263,18 @@ class Node:
             yield events
 
     async def turns(self, *, key: str | None = None, owner: str | None = None) -> list[TurnInfo]:
-        """List the live turns, oldest first: of the store's nodes, or else of those in reach."""
+        """List the live turns, oldest first, of the store's nodes and of those in reach."""
         key = None if key is None else identifier("key", key)
         owner = None if owner is None else identifier("owner", owner)
         await trio.lowlevel.checkpoint()
-        others: list[TurnInfo] = []
-        if self._runner.shared is not None:
-            others = await self._runner.shared.turns(key, owner)
-        elif self._cluster is not None:
-            others = await self._cluster.turns(key, owner)
+        store = self._runner.shared
+        others = [] if store is None else await store.turns(key, owner)
+        if self._cluster is not None:
+            listed = {turn.id for turn in others}
+            asked = await self._cluster.turns(
+                key, owner, but=() if store is None else store.members
+            )
+            others += [turn for turn in asked if turn.id not in listed]
         return sorted(self._runner.turns(key, owner) + others, key=lambda turn: -turn.age)
 
     async def usage(

@@ -14,7 +14,7 @@ from .._core.lifecycle import Reason, State, Status
 from .._core.mailbox import snapshot
 from .._core.refusals import StoreUnavailable
 from .._core.run import Run
-from .._store.protocol import Requester, SharedStore, Whereabouts
+from .._store.protocol import SYSTEM, Requester, SharedStore, Whereabouts
 from . import local
 from .ids import node_of
 from .runner import Runner
@@ -54,6 +54,22 @@ class Requests:
         self.runner = runner
         self.cluster = cluster
         self._tasks = tasks
+        runner.second_opinion = self._ending_by_relay
+
+    async def _ending_by_relay(self, turn_id: str) -> Status | None:
+        if (node := self.other_node(turn_id)) is None:
+            return local.late_receipt(self.runner, turn_id, SYSTEM).status
+        if self.cluster is None:
+            return None
+        stop = Stop(turn_id, Reason.STOPPED, force=False, by=SYSTEM, wait=False)
+        receipt = await _relay_once(stop, node, self.cluster, HEAD_START)
+        return None if receipt is None else receipt.status
+
+    def on_another_store(self, node: str) -> bool:
+        """Tell whether only the relay knows this node, so our store's silence means nothing."""
+        store = self.runner.shared
+        met = self.cluster is not None and node in self.cluster.mesh.met
+        return met and store is not None and node not in store.members
 
     def other_node(self, turn_id: str) -> str | None:
         node = node_of(turn_id)
@@ -94,13 +110,14 @@ class Requests:
             if receipt is not None and stop.settled_by(receipt):
                 return receipt
         delivered = receipt is not None
-        try:
-            found = await store.stop(stop.turn_id, stop.reason, stop.force, stop.by)
-        except StoreUnavailable:
-            if cluster is None:
-                return stop.receipt(ReceiptState.UNREACHABLE)
-            return await _stop_with_relay(stop, node, cluster, delivered)
-        return await _follow_in_store(stop, store, found, delivered)
+        for _ in range(1 if cluster else 2):  # A commit whose answer was lost can be repeated.
+            with contextlib.suppress(StoreUnavailable):
+                found = await store.stop(stop.turn_id, stop.reason, stop.force, stop.by)
+                if found is not None or cluster is None or not self.on_another_store(node):
+                    return await _follow_in_store(stop, store, found, delivered)
+        if cluster is None:
+            return stop.receipt(ReceiptState.UNREACHABLE)
+        return await _stop_with_relay(stop, node, cluster, delivered)
 
     @enable_ki_protection
     async def stop_key(self, key: str, stop: Stop) -> list[Receipt]:

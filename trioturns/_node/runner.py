@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
 
 import attrs
 import trio
@@ -25,6 +25,9 @@ from .events import EventBus, TurnEvent
 from .ids import TurnIds
 from .lanes import SharedGate
 from .recent import RecentTurns
+
+#: A request is not squeezed below this to fit a budget.
+LEAST_OUTPUT: Final = 64
 
 
 class Runner:
@@ -58,10 +61,15 @@ class Runner:
         self.held: set[Run] = set()
         self.endings: collections.Counter[Status] = collections.Counter()
         self.escalated = self.abandoned = 0
-        self.closing = False
+        self.closing = self.closed = False
+        #: Asks a node that is thought dead how its turn really ended.
+        self.second_opinion: Callable[[str], Awaitable[Status | None]] | None = None
         self.lost_at = math.inf
         self.needs_owners = budget is not None
         self._needs_prices = budget is not None and budget.limits_cost
+        self.limits_output = self._needs_prices or (
+            budget is not None and budget.tokens_per_day is not None
+        )
         self._pricer = pricer
         self._observed_calls: dict[str, Callable[[Call], None]] = {}
         self._lease_timer: Timer | None = None
@@ -152,22 +160,22 @@ class Runner:
         lost = run.id not in self.live or run.stop_reason() is Reason.LOST
         return None if lost else await self.store.fence(run)
 
-    async def open_call(self, run: Run, call: Call) -> Call | None:
+    async def open_call(self, owner: str | None, call: Call, flexible: bool) -> Call | None:
         row = self._priced(call)
         if row.cost is None and self._needs_prices:
-            LOGGER.error(
-                "model %r has no price, so a budget can't allow it: see prices=", row.model
-            )
+            LOGGER.error("model %r has no price, so a budget can't allow it", row.model)
             return None
-        if not await self.store.open_call(row, run.options.owner):
-            return None
+        while not await self.store.open_call(row, owner):
+            if not flexible or row.output_tokens <= LEAST_OUTPUT:
+                return None
+            row = self._priced(attrs.evolve(row, output_tokens=row.output_tokens // 2))
         if self.instrument is not None:
             self._observed_calls[row.id] = observe(self.instrument.call, row)
         return row
 
-    def settle_call(self, run: Run, call: Call, sent: bool) -> Call:
+    def settle_call(self, owner: str | None, call: Call, sent: bool) -> Call:
         row = self._priced(call)
-        self.store.settle_call(row, run.options.owner, sent)
+        self.store.settle_call(row, owner, sent)
         if self.instrument is not None:
             self._observed_calls.pop(row.id)(row)
         return row
@@ -175,9 +183,9 @@ class Runner:
     def _priced(self, call: Call) -> Call:
         try:
             return attrs.evolve(call, cost=optional_money(self._pricer(call)))
-        except Exception as error:
+        except Exception as error:  # What was reserved, if anything, then stands.
             LOGGER.error("the prices function raised %s", describe(error))
-            return attrs.evolve(call, cost=None)
+            return call
 
     # What the store calls
 
@@ -192,6 +200,8 @@ class Runner:
     def stop_requested(self, turn_id: str, reason: Reason, force: bool) -> None:
         if (run := self.live.get(turn_id)) is not None:
             run.stop(reason, force=force)
+            if run.state is State.FINALIZING:  # Too late, but whoever asked should know why.
+                self.store.note(run)
 
     def lane_resized(self, lane: str, limit: int) -> None:
         if isinstance(gate := self.admission.gates.get(lane), SharedGate):
@@ -214,20 +224,26 @@ class Runner:
                 run.stop(Reason.LOST)
 
     def recover(self, ending: Ending[Any]) -> None:
-        if ending.turn_id not in self._recovering and not self.closing:
+        if not (self.closed or ending.turn_id in self._recovering or ending.turn_id in self.live):
             self._recovering.add(ending.turn_id)
             self.tasks.start_soon(self._recover, ending)
 
     async def _recover(self, ending: Ending[Any]) -> None:
+        status = None if self.second_opinion is None else await self.second_opinion(ending.turn_id)
+        if status is not None:  # Its node has only lost the store, and has run on_end itself.
+            return self.store.release(attrs.evolve(ending, status=status), self._forget_recovery)
         if self.instrument is not None:
             observe(self.instrument.turn, TurnStart(ending.turn_id, self.name, 0.0))(ending)
         if self.on_end is not None:
             await call_on_end(self, ending, None)
         self.store.release(ending, self._recovered)
 
-    def _recovered(self, ending: Ending[Any]) -> None:
+    def _forget_recovery(self, ending: Ending[Any]) -> None:
         self._recovering.remove(ending.turn_id)
         self._emptied.notify()
+
+    def _recovered(self, ending: Ending[Any]) -> None:
+        self._forget_recovery(ending)
         self.endings[ending.status] += 1
         event = TurnEvent(
             kind=EventKind.FINISHED,

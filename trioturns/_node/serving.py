@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Final, Protocol
 
@@ -12,19 +13,15 @@ from .._core.ending import Receipt, ReceiptState
 from .._core.lifecycle import Reason
 from .._core.mailbox import snapshot
 from .._core.run import Run
-from .._relay import frames
 from .._relay.frames import Frame, ProtocolError
-from .._relay.link import BATCH_BYTES
 from .._relay.mesh import Route
 from .._store.protocol import SYSTEM, TurnInfo
 from . import local
-from .events import TurnEvent
+from .feeds import EventFeed, ValueFeed
 from .runner import Runner
 from .statistics import NodeStatistics
 
 MAX_STANDING_REQUESTS: Final = 100_000  # Of one node.
-ACK_BYTES: Final = 64 << 10  # A watcher confirms each time that it has read this much,
-UNCONFIRMED_ACKS: Final = 4  # and gets nothing more while it is this far behind.
 
 
 class Standing(Protocol):
@@ -43,7 +40,7 @@ class Server:
         self._tasks = tasks
         self._statistics = statistics
         self._standing: dict[str, dict[int, Standing]] = {}
-        self._subscribers: set[_Subscriber] = set()
+        self._events = EventFeed(runner.bus, runner.loop)
         self._handlers = {
             "stop": self._stop,
             "send": self._send,
@@ -56,9 +53,7 @@ class Server:
         }
 
     def receive(self, route: Route, request: Frame) -> None:
-        if (handler := self._handlers.get(request["type"])) is None:
-            raise ProtocolError("the peer began a second handshake")
-        handler(route, request)
+        self._handlers[request["type"]](route, request)
 
     def routes_lost(self, lost: Callable[[Route], bool]) -> None:
         for node, requests in list(self._standing.items()):
@@ -117,39 +112,18 @@ class Server:
             if emitted is not None:
                 why = "ended" if emitted.has_reached(request["after"]) else "gap"
             return route.send({"type": "refusal", "re": request["id"], "why": why})
-        feed = _Feed(self, route, request["id"], emitted, request["after"])
+        done = functools.partial(self.end, route.node, request["id"])
+        feed = ValueFeed(done, route, request["id"], emitted, request["after"])
         self._keep(request["id"], feed)
         feed.start()
 
     def _more(self, route: Route, request: Frame) -> None:
         feed = self._standing.get(route.node, {}).get(request["id"])
-        if isinstance(feed, _Feed):
+        if isinstance(feed, ValueFeed):
             feed.confirm()
 
     def _subscribe(self, route: Route, request: Frame) -> None:
-        subscriber = _Subscriber(route, request["id"], self._unsubscribe)
-        self._keep(request["id"], subscriber)
-        self._subscribers.add(subscriber)
-        self._runner.bus.forward = self._forward
-        route.send({"type": "answer", "re": request["id"], "ok": True})
-
-    def _unsubscribe(self, subscriber: _Subscriber) -> None:
-        self._subscribers.remove(subscriber)
-        if not self._subscribers:
-            self._runner.bus.forward = None
-
-    def _forward(self, event: TurnEvent) -> None:
-        frame = {
-            "type": "event",
-            "kind": event.kind,
-            "turn": event.turn_id,
-            "node": event.node,
-            "keys": event.keys,
-            "reason": event.reason,
-            "status": event.status,
-        }
-        for subscriber in self._subscribers:
-            subscriber.route.send(frame | {"re": subscriber.number})
+        self._keep(request["id"], self._events.subscribe(route, request["id"], request["after"]))
 
     def _list(self, route: Route, request: Frame) -> None:
         turns = self._runner.turns(request["key"], request["owner"])
@@ -178,69 +152,3 @@ class _Waiter:
 
     def close(self) -> None:
         self.scope.cancel()
-
-
-@attrs.define(eq=False)
-class _Subscriber:
-    route: Route
-    number: int
-    _on_close: Callable[[_Subscriber], None]
-
-    def close(self) -> None:
-        self._on_close(self)
-
-
-class _Feed:
-    """One remote watcher. It is a position in the turn's values, and buffers none of them."""
-
-    def __init__(
-        self, server: Server, route: Route, number: int, emitted: local.Emitted, after: int
-    ) -> None:
-        self.route = route
-        self._server = server
-        self._number = number
-        self._emitted = emitted
-        self._sent = after
-        self._bytes_since_ack = self._unconfirmed = 0
-        self._closed = False
-        self._head = frames.encode(route.address({"type": "values", "re": number}))[:-1]
-
-    def start(self) -> None:
-        if self._emitted.run is not None:
-            self._emitted.run.books().mailbox.listeners.add(self._wake)
-        self._wake()  # Even an empty first frame tells the watcher that the turn is known.
-
-    def close(self) -> None:
-        self._closed = True
-        if self._emitted.run is not None:
-            self._emitted.run.books().mailbox.listeners.discard(self._wake)
-
-    def confirm(self) -> None:
-        self._unconfirmed = max(0, self._unconfirmed - 1)
-        if self._emitted.has_reached(self._sent + 1):
-            self._wake()
-
-    def _wake(self) -> None:
-        if self._unconfirmed < UNCONFIRMED_ACKS:
-            self.route.link.offer(self._next_frame)
-
-    def _next_frame(self) -> str | None:
-        if self._closed or self._unconfirmed >= UNCONFIRMED_ACKS:
-            return None
-        values, after = self._emitted.values, self._sent
-        encoded: list[str] = []
-        size = 0
-        while self._sent < len(values) and size < BATCH_BYTES:
-            encoded.append(frames.encode(values[self._sent]))
-            size += len(encoded[-1]) + 1
-            self._sent += 1
-        tail = ""
-        self._bytes_since_ack += size + 64
-        if self._bytes_since_ack >= ACK_BYTES:
-            self._bytes_since_ack, self._unconfirmed, tail = 0, self._unconfirmed + 1, ',"ack":true'
-        if self._sent < len(values):
-            self._wake()
-        elif (status := self._emitted.status) is not None:
-            tail += f',"status":"{status}"'
-            self._server.end(self.route.node, self._number)
-        return f'{self._head},"after":{after},"values":[{",".join(encoded)}]{tail}}}'

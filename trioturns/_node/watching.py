@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any, Final, Self
@@ -13,7 +14,7 @@ import trio
 from .._core.lifecycle import State, Status
 from .._core.loop import Changes
 from .._core.refusals import StoreUnavailable
-from .._store.protocol import Requester
+from .._store.protocol import Requester, Whereabouts
 from .events import EventsMissed
 from .local import Emitted, UnknownTurn, emitted_by
 from .requests import PATIENCE, Requests, Unreachable
@@ -83,7 +84,8 @@ class _LocalWatcher(Watcher):
         if self._done:
             raise StopAsyncIteration
         if self._seq < len(emitted.values):
-            return self._next(emitted.values[self._seq])
+            value = emitted.values[self._seq]
+            return self._next(value if type(value) is str else copy.deepcopy(value))
         return self._next(None, emitted.status)
 
 
@@ -98,7 +100,7 @@ class _RemoteWatcher(Watcher):
         after: int,
     ) -> None:
         super().__init__(after)
-        self._store = requests.runner.shared
+        self._requests = requests
         self._cluster = cluster
         self._node = node
         self._turn_id = turn_id
@@ -129,9 +131,9 @@ class _RemoteWatcher(Watcher):
         if self._owes_ack and self._exchange is not None:
             self._exchange.tell("more")
         self._owes_ack = False
-        while self._status is None:
+        while self._status is None and not self._done:
             if self._exchange is None:
-                await self._connect(trio.current_time() + patience)
+                await self._connect(patience)
                 continue
             frame = await self._exchange.reply("values", "refusal")
             if frame is not None and frame["type"] == "refusal":
@@ -147,28 +149,43 @@ class _RemoteWatcher(Watcher):
                 return
             self.close()
 
-    async def _connect(self, until: float) -> None:
+    async def _connect(self, patience: float) -> None:
         request = {"type": "watch", "turn": self._turn_id, "after": self._seq}
-        while self._exchange is None and self._status is None:
-            pause = until if self._store is None else trio.current_time() + 0.25
+        until = trio.current_time() + patience
+        while (now := trio.current_time()) < until:
             self._exchange = await self._cluster.exchanges.ask_when_possible(
-                self._node, request, pause, standing=True
+                self._node, request, min(until, now + 0.25), standing=True
             )
-            if self._exchange is None and not await self._vouched(trio.current_time() >= until):
-                raise Unreachable("the turn's node can't be reached")
+            if self._exchange is not None:
+                return
+            if (found := await self._ask_the_store()) is None:
+                continue
+            if found.state is State.ENDED and self._end_from_store(found.status):
+                return
+            if found.state is not State.ENDED and found.node_alive and self._heard:
+                until = now + patience  # The link will mend, or the lease will lapse.
+        raise Unreachable("the turn's node can't be reached")
 
-    async def _vouched(self, overdue: bool) -> bool:
-        """Tell whether it is worth waiting on. A lost turn's stream ends here."""
-        if self._store is not None:
-            with contextlib.suppress(StoreUnavailable):
-                if (found := await self._store.find(self._turn_id, self._by)) is None:
-                    raise _unknown()
-                if found.state is State.ENDED and found.status is Status.LOST:
-                    self._status = Status.LOST
-                    return True
-                # The link will mend, or the lease will lapse and the turn end as lost.
-                return not overdue or (found.state is not State.ENDED and self._heard)
-        return not overdue
+    async def _ask_the_store(self) -> Whereabouts | None:
+        if (store := self._requests.runner.shared) is None:
+            return None
+        try:
+            found = await store.find(self._turn_id, self._by)
+        except StoreUnavailable:
+            return None
+        if found is None and not self._requests.on_another_store(self._node):
+            raise _unknown()
+        return found
+
+    def _end_from_store(self, status: Status | None) -> bool:
+        """What a lost turn emitted died with its node, so only a watch under way can end."""
+        if status is Status.NEVER_STARTED and self._seq <= 1:
+            self._status, self._done = status, self._seq == 1
+        elif status is Status.LOST and self._heard:
+            self._status = status
+        elif status in (Status.LOST, Status.NEVER_STARTED):
+            raise EventsMissed("the turn's events were lost with its node")
+        return self._status is not None
 
 
 def _unknown() -> UnknownTurn:

@@ -17,6 +17,8 @@ VERSION: Final = 1
 MAX_MESSAGE_SIZE: Final = 16 << 20
 MAX_FRAMES: Final = 1000  # In one message.
 
+HANDSHAKE: Final = frozenset({"hello", "auth", "welcome", "denied"})
+
 Frame: TypeAlias = dict[str, Any]
 Check: TypeAlias = Callable[[Any], object]
 
@@ -129,7 +131,7 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
     "stop": {"id": _count, "turn": _text, "reason": _one_of(["stopped", "gone"]), "force": _flag},
     "send": {"id": _count, "turn": _text, "message": _value},
     "watch": {"id": _count, "turn": _text, "after": _count},
-    "subscribe": {"id": _count},
+    "subscribe": {"id": _count, "after": _optional(_count)},
     "list": {"id": _count, "key": _optional(_text), "owner": _optional(_text)},
     "inspect": {"id": _count},
     "more": {"id": _count},
@@ -137,6 +139,7 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
     # Replies.
     "receipt": {"re": _count, "state": _one_of(ReceiptState), "status": _status},
     "answer": {"re": _count, "ok": _flag},
+    "subscribed": {"re": _count, "seq": _count},
     "values": {
         "re": _count,
         "after": _count,
@@ -147,6 +150,7 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
     "refusal": {"re": _count, "why": _one_of(["unknown", "gap", "ended"])},
     "event": {
         "re": _count,
+        "seq": _count,
         "kind": _one_of(EventKind),
         "turn": _text,
         "node": _text,

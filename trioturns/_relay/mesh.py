@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from .._core.loop import Changes
 from . import frames
 from .frames import Frame, ProtocolError
 from .handshake import Identity
-from .link import Link
+from .link import BATCH_BYTES, Link
+
+MAX_NODES: Final = 10_000
 
 #: These go behind stops and receipts, on every link that they cross.
-_BULK = frozenset({"values", "refusal", "event", "turns", "statistics", "send"})
+_BULK = frozenset({"values", "refusal", "subscribed", "event", "turns", "statistics", "send"})
 
 
 class Route(NamedTuple):
@@ -47,6 +50,8 @@ class Mesh:
         #: Two nodes that dial each other at once keep both links. The newest is used.
         self.links: dict[str, list[Link]] = {}
         self.changes = Changes()
+        #: The last nodes that have been in reach.
+        self.met: dict[str, None] = {}
 
     def route(self, node: str) -> Route | None:
         if (links := self.links.get(node)) is not None:
@@ -69,6 +74,7 @@ class Mesh:
         link.send(frames.encode({"type": "peers", "down": [], "up": list(self.links)}))
         self._tell_others(node, down=False, up=True)
         self.links.setdefault(node, []).append(link)
+        self._meet([node])
         try:
             self._gained()
             await link.run(self._receive)
@@ -86,26 +92,41 @@ class Mesh:
         text = frames.encode({"type": "peers", "down": [node] * down, "up": [node] * up})
         for other, links in self.links.items():
             for link in links if other != node else ():
-                link.send(text)
+                link.send(text, bulk=True)  # Behind what that node sent before it went.
 
     def _gained(self) -> None:
         self.handler.routes_gained()
         self.changes.notify()
 
+    def _meet(self, nodes: list[str]) -> None:
+        self.met.update(dict.fromkeys(nodes))
+        if len(self.met) > 2 * MAX_NODES:
+            self.met = dict.fromkeys(list(self.met)[-MAX_NODES:])
+
     def _receive(self, link: Link, frame: Frame) -> None:
-        if frame["type"] == "peers":
+        kind, to = frame["type"], frame.pop("to", self.me.node)
+        if kind in frames.HANDSHAKE:
+            raise ProtocolError("the peer began a second handshake")
+        if kind == "peers":
             self._note_peers(link, set(frame["down"]), frame["up"])
-        elif (to := frame.pop("to", self.me.node)) == self.me.node:
-            self.handler.receive(Route(link, frame.get("from", link.peer.node)), frame)
+        elif to == self.me.node and "from" in frame:
+            with contextlib.suppress(ProtocolError):  # The peer only passed it on.
+                self.handler.receive(Route(link, frame["from"]), frame)
+        elif to == self.me.node:
+            self.handler.receive(Route(link, link.peer.node), frame)
         elif "from" not in frame and to in self.links:  # One hop, never two.
-            onward = {name: frame[name] for name in ("type", *frames.SCHEMAS[frame["type"]])}
-            Route(self.links[to][-1], to).send(onward | {"from": link.peer.node})
+            onward = {name: frame[name] for name in ("type", *frames.SCHEMAS[kind])}
+            text = frames.encode(onward | {"from": link.peer.node})
+            if len(text) > frames.MAX_MESSAGE_SIZE - 2 * BATCH_BYTES:
+                raise ProtocolError("a frame was too large to pass on")
+            self.links[to][-1].send(text, bulk=kind in _BULK)
 
     def _note_peers(self, link: Link, down: set[str], up: list[str]) -> None:
         link.introduced = True
         link.beyond -= down
         link.beyond.update(up)
-        if len(link.beyond) > 100_000:
+        self._meet(up)
+        if len(link.beyond) > MAX_NODES:
             raise ProtocolError("the peer claims too many links")
         if down:
             via = link.peer.node

@@ -50,6 +50,7 @@ class Network:
         self._strangers: dict[trio.CancelScope, None] = {}
         self._static: list[_Target] = []
         self._discovered: dict[str, _Target] = {}
+        self._listed: set[str] = set()
         self._closing = False
 
     async def start(self) -> None:
@@ -84,7 +85,6 @@ class Network:
         await sibling.tried.wait()
         return sibling
 
-    @property
     def advertised(self) -> str | None:
         bound, named = self.bound, self._config._advertise
         if bound is None:
@@ -98,12 +98,15 @@ class Network:
 
     def discovered(self, urls: Mapping[str, str]) -> None:
         """Keep links to just these nodes of the store, beside the static peers."""
-        for node in self._discovered.keys() - urls.keys():
-            if node not in self.mesh.links:
-                self._discovered.pop(node).scope.cancel()
+        self._listed = set(urls)
+        self._drop_unlisted()
         for node in urls.keys() - self._discovered.keys() - {self.mesh.me.node}:
             with contextlib.suppress(ValueError):
                 self._discovered[node] = self._keep_linked(_Target(peer_address(urls[node]), node))
+
+    def _drop_unlisted(self) -> None:
+        for node in self._discovered.keys() - self._listed - self.mesh.links.keys():
+            self._discovered.pop(node).scope.cancel()
 
     async def close(self) -> None:
         self._closing = True
@@ -197,6 +200,7 @@ class Network:
                 began = trio.current_time()
                 target.error = await _guarded(self._dial, target)
                 target.tried.set()
+                self._drop_unlisted()
                 if trio.current_time() - began > HANDSHAKE_TIMEOUT + 1:
                     delay, reported = FIRST_RETRY, None
                 # Nodes come and go, so only a failure that lasts is worth a warning.

@@ -107,8 +107,10 @@ class Batch:
     renew: bool = False
     #: Whether this node takes over the turns of dead ones.
     recovers: bool = False
-    #: The store has been out of reach since the last write.
-    after_outage: bool = False
+    #: For how long this node has been trying to reach the store.
+    stalled_for: float = 0.0
+    #: Where other nodes can dial this one.
+    url: str | None = None
     waits_for_slots: bool = False
     leaving: bool = False
 
@@ -129,8 +131,10 @@ class News:
     have_keys: list[str] = attrs.Factory(list)
     have_slots: list[str] = attrs.Factory(list)
     adopted: list[Ending[Any]] = attrs.Factory(list)
-    peers: dict[str, str] | None = None
+    peers: dict[str, str | None] | None = None
     lane_limits: dict[str, int] = attrs.Factory(dict)
     lanes_to_resume: list[str] = attrs.Factory(list)
+    #: A lease has lapsed, but this node is too new to judge it.
+    suspects: bool = False
     #: There is more to do at once.
     again: bool = False

@@ -71,10 +71,14 @@ class Connection:
         with self._in_use:
             self._disconnect()
 
-    async def aclose(self) -> None:
-        self._closed = True
+    def interrupt(self) -> None:
+        """Make the call under way fail, if there is one."""
         if self._in_use.locked() and (database := self._database) is not None:
             database.interrupt()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self.interrupt()
         if self._database is not None:
             with trio.move_on_after(2, shield=True):  # Or else the call under way closes it.
                 await trio.to_thread.run_sync(

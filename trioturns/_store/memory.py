@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Final
+
+import trio
 
 from .._core.calls import Accuracy, Call
 from .._core.ending import Ending
@@ -26,6 +27,7 @@ class MemoryStore:
         self._fence = 0
         self._open: dict[str, tuple[Call, str | None]] = {}
         self._settled: deque[tuple[Call, str | None]] = deque()
+        #: Of the settled rows of each owner, and under `None` of all.
         self._totals: dict[str | None, dict[Accuracy, Totals]] = {}
         self._forgotten_until = -1.0
 
@@ -74,27 +76,27 @@ class MemoryStore:
     def settle_call(self, call: Call, owner: str | None, sent: bool) -> None:
         del self._open[call.id]
         if sent:
+            for whose in {None, owner}:
+                _add(self._totals.setdefault(whose, {}), call)
             self._settled.append((call, owner))
         if len(self._settled) > MAX_ROWS:
-            old, its_owner = self._settled.popleft()
-            _add(self._totals.setdefault(its_owner, {}), old)
-            self._forgotten_until = max(self._forgotten_until, old.started_at)
+            self._forgotten_until = max(
+                self._forgotten_until, self._settled.popleft()[0].started_at
+            )
 
     async def usage(self, owner: str | None, since: float | None) -> Usage:
-        parts: dict[Accuracy, Totals] = {}
-        if since is None:
-            for its_owner, totals in self._totals.items():
-                for accuracy, total in totals.items():
-                    if owner in (None, its_owner):
-                        parts[accuracy] = total.plus(parts.get(accuracy, Totals()))
-        elif since <= self._forgotten_until:
+        if since is not None and since <= self._forgotten_until:
             raise ValueError(
                 f"the memory store keeps the times of only its last {MAX_ROWS} calls: "
                 "leave out since=, or use a SQLite or PostgreSQL store"
             )
-        for call, its_owner in itertools.chain(self._settled, self._open.values()):
-            if owner in (None, its_owner) and (since is None or call.started_at >= since):
+        parts = dict(self._totals.get(owner, {})) if since is None else {}
+        rows = [*self._open.values(), *(() if since is None else self._settled)]
+        for number, (call, its_owner) in enumerate(rows, 1):
+            if owner in (None, its_owner) and call.started_at >= (since or 0):
                 _add(parts, call)
+            if number % 200 == 0:
+                await trio.lowlevel.checkpoint()
         return Usage.from_parts(parts)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Final, Protocol
 
 import attrs
@@ -123,6 +123,9 @@ class Store(Protocol):
 
 class SharedStore(Store, Protocol):
     """A store that other nodes see too."""
+
+    #: The ids of the nodes that are on it.
+    members: Collection[str]
 
     def request_slot(self, turn: Entry) -> None:
         """Join the queue of the turn's shared lane."""

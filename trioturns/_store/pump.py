@@ -16,7 +16,7 @@ from .._core.refusals import StoreUnavailable
 from .batch import Ask, Asks, Batch, News, Tells
 from .connection import Connection
 from .database import Locked, StoreFault
-from .session import RENEWALS, SLOW_ROUND, Member, Session
+from .session import RENEWALS, Member, Session
 
 Q = TypeVar("Q")
 T = TypeVar("T")
@@ -26,6 +26,8 @@ TICK: Final = 0.25
 #: Ticks are counted, and not seconds, so that a stall of our own loop is not the store's.
 ENDINGS_PATIENCE: Final = 2
 ASKS_PATIENCE: Final = 12
+#: A round that takes this long has its connection cut. The next one gets twice as long.
+ROUND_LIMIT: Final = 5.0
 OPEN_TIMEOUT: Final = 15.0
 CLOSE_TIMEOUT: Final = 10.0
 MAX_ASKS: Final = 1000  # Of each kind, in one transaction.
@@ -50,6 +52,7 @@ class Pump:
         self.asks, self.tells = Asks(), Tells()
         #: Whether this node takes over the turns of dead ones.
         self.recovers: Callable[[], bool] = lambda: False
+        self.url: Callable[[], str | None] = lambda: None
         #: The turns that wait for a key, and for a slot.
         self.awaiting_keys: set[str] = set()
         self.awaiting_slots: set[str] = set()
@@ -69,7 +72,10 @@ class Pump:
         self._stalled_ticks = 0
         self._fault: StoreFault | None = None
         self._renew_at = -math.inf
-        self._joined = self._after_outage = False
+        self._joined = self._suspects = False
+        self._stalled_since: float | None = None
+        self._round_limit = ROUND_LIMIT
+        self._url: str | None = None
 
     # What the store calls
 
@@ -85,6 +91,7 @@ class Pump:
     @enable_ki_protection
     async def ask(self, queue: list[Ask[Q, T]], ask: Ask[Q, T]) -> T:
         if self._closed:
+            await trio.lowlevel.checkpoint()
             raise unavailable("the node is closed")
         queue.append(ask)
         self.wake()
@@ -103,10 +110,11 @@ class Pump:
     async def open(self) -> None:
         """Join the store. Its first news is delivered with no checkpoint after it."""
         with trio.move_on_after(OPEN_TIMEOUT):
-            while (fault := await self._round()) is not None:
-                if not isinstance(fault, Locked):
+            while (fault := await self._round()) is not None or self._suspects:
+                if not isinstance(fault, Locked | None):
                     raise unavailable(fault)
-                await trio.sleep(0.01)
+                await trio.sleep(0.01 if fault else 0.1)
+                self._renew_at = -math.inf
             return
         raise unavailable(self._why)
 
@@ -150,13 +158,20 @@ class Pump:
 
     async def _run(self, batch: Batch) -> None:
         began = self._loop.now()
-        news = await self._connection.call(functools.partial(self._session.round, batch=batch))
+        limit = self._loop.call_later(self._round_limit, self._cut_connection)
+        try:
+            news = await self._connection.call(functools.partial(self._session.round, batch=batch))
+        finally:
+            self._loop.cancel(limit)
         if news.renewed:
-            self._renew_at = began + self._member.lease / RENEWALS
-        self._after_outage &= not (batch.writes and batch.after_outage)
-        self._after_outage |= self._loop.now() - began > SLOW_ROUND
+            self._renew_at, self._url = began + self._member.lease / RENEWALS, batch.url
+        self._suspects = news.suspects
         self._pending |= news.again
         self._deliver(news, began)
+
+    def _cut_connection(self) -> None:
+        self._round_limit *= 2
+        self._connection.interrupt()
 
     async def _round(self, *, leaving: bool = False) -> StoreFault | None:
         batch, written = self._take(leaving), self._once_written
@@ -165,7 +180,7 @@ class Pump:
         try:
             await self._run(batch)
         except BaseException as fault:
-            self._put_back(batch, written, retry_asks=isinstance(fault, Locked))
+            self._put_back(batch, written, retry_asks=isinstance(fault, Locked | trio.Cancelled))
             if not isinstance(fault, StoreFault):
                 raise
             if not isinstance(fault, Locked):
@@ -173,9 +188,13 @@ class Pump:
             self._why = str(fault)
             self.wake()  # So that patience runs out, also if it was only a renewal.
             return fault
-        self._stalled_ticks = 0
+        self._stalled_ticks, self._round_limit = 0, ROUND_LIMIT
         if batch.writes:
             self._note_success()
+        elif self._stalled_since is not None and self._loop.now() - self._stalled_since > TICK:
+            self._renew_at = -math.inf  # The next write takes note of the break.
+        else:
+            self._stalled_since = None
         for callback in (*self._soon_under_way, *written):
             callback()
         for queue in batch.asks.queues():
@@ -186,7 +205,9 @@ class Pump:
 
     def _take(self, leaving: bool) -> Batch:
         now, asks, tells = self._loop.now(), Asks(), self.tells
-        self.tells = Tells()
+        self.tells, url = Tells(), self.url()
+        if self._stalled_since is None:
+            self._stalled_since = now
         for waiting, taken in zip(self.asks.queues(), asks.queues(), strict=True):
             if waiting:
                 taken += [ask for ask in waiting[:MAX_ASKS] if ask.task or ask.outlives_caller]
@@ -197,9 +218,10 @@ class Pump:
         return Batch(
             asks,
             tells,
-            renew=now >= self._renew_at,
+            renew=now >= self._renew_at or url != self._url,
+            url=url,
             recovers=self.recovers(),
-            after_outage=self._after_outage,
+            stalled_for=now - self._stalled_since,
             waits_for_slots=bool(self.awaiting_slots),
             leaving=leaving,
         )
@@ -217,7 +239,7 @@ class Pump:
             self._under_way = None
 
     def _note_success(self) -> None:
-        self._joined = True
+        self._joined, self._stalled_since = True, None
         self._why = _SILENCE
         if self._fault is not None:
             self._fault = None
@@ -226,7 +248,7 @@ class Pump:
     def _note_outage(self, fault: StoreFault) -> None:
         if self._fault is None and self._joined:
             LOGGER.warning("the store is unavailable: %s", fault)
-        self._fault, self._after_outage = fault, True
+        self._fault = fault
         self._renew_at = -math.inf  # Only a write can show that it is back.
         self._give_up(unavailable(fault))
 
@@ -242,7 +264,6 @@ class Pump:
         if self._stalled_ticks >= ASKS_PATIENCE:
             self._give_up(unavailable(self._why))
         elif self._stalled_ticks >= ENDINGS_PATIENCE:
-            self._after_outage = True
             self._stop_waiting()
 
     def _stop_waiting(self) -> None:

@@ -20,8 +20,8 @@ from .transaction import Transaction
 RENEWALS: Final = 6
 #: How long an ended turn stays in the store.
 KEEP_ENDED: Final = 120.0
-#: A round that takes longer than this counts as an outage.
-SLOW_ROUND: Final = 1.0
+#: A new node can't know of an outage just before it, so the living get this long to renew.
+PROBATION: Final = 1.0
 _PRUNED_AT_ONCE: Final = 2000
 
 
@@ -33,7 +33,6 @@ class Member:
     name: str
     lease: float
     budget: Budget | None
-    url: str | None = None
 
 
 class Session:
@@ -44,8 +43,10 @@ class Session:
         self._expires = -math.inf
         self._seen = self._settings_seen = -1
         self._prune_at = 0.0
-        #: Since when this node has had the store without a break, on the database's clock.
-        self._steady_since = -math.inf
+        self._joined_at = math.inf
+        self._url: str | None = None
+        #: When each recent break in this node's use of the store ended, and its length.
+        self._breaks: list[tuple[float, float]] = []
 
     def round(self, database: Database, batch: Batch) -> News:
         news, database.poked = News(), False
@@ -69,9 +70,7 @@ class Session:
         if changed:
             queries.read_news(database, self._member.id, self._seen, news)
         if settings != self._settings_seen:
-            news.peers = dict(
-                database.run("SELECT id, url FROM trioturns_nodes WHERE url IS NOT NULL")
-            )
+            news.peers = dict(database.run("SELECT id, url FROM trioturns_nodes"))
             news.lane_limits = dict(database.run("SELECT name, size FROM trioturns_lanes"))
         if batch.waits_for_slots:
             lapsed = database.run("SELECT name FROM trioturns_lanes WHERE paused_until <= $now")
@@ -93,14 +92,11 @@ class Session:
         )[0]
         schema.check_version(version)
         work = Transaction(database, member.id, now, iter(range(counter - needed + 1, counter + 1)))
+        self._note_break(now, batch.stalled_for + time.monotonic() - began)
         # The database's clock decides too, since ours may have stood still.
-        overdue = now >= self._expires - member.lease / 2
-        slow = time.monotonic() - began > SLOW_ROUND
-        if (batch.after_outage or overdue or slow) and self._expires != -math.inf:
-            self._steady_since = now  # The others may have been cut off just as long.
-        if batch.renew or overdue:
-            self._renew(database, work, now, news)
-            if batch.recovers and self._adopt_the_dead(database, work, now):
+        if batch.renew or now >= self._expires - member.lease / 2:
+            self._renew(database, work, now, batch.url, news)
+            if batch.recovers and self._adopt_the_dead(database, work, now, news):
                 work.told.add(member.id)
         work.apply(batch, Journal(database, member.budget))
         if news.lease_lost:
@@ -117,39 +113,58 @@ class Session:
         database.commit()
         self._seen, self._settings_seen = counter, settings
         if news.renewed:
-            self._expires = now + member.lease
+            self._expires, self._url = now + member.lease, batch.url
 
-    def _renew(self, database: Database, work: Transaction, now: float, news: News) -> None:
+    def _note_break(self, now: float, length: float) -> None:
+        self._joined_at = min(self._joined_at, now)
+        if self._expires != -math.inf:  # A late renewal shows that this node was paused.
+            lease = self._member.lease
+            length = max(length, now - (self._expires - lease + lease / RENEWALS))
+        if length > 0.03:
+            self._breaks = [*(old for old in self._breaks if old[1] > length), (now, length)]
+
+    def _may_judge(self, lease: float, now: float) -> bool:
+        """After an outage that could have cost a node its lease, it gets a whole one again."""
+        return not any(length > lease / 3 and now < end + lease for end, length in self._breaks)
+
+    def _renew(
+        self, database: Database, work: Transaction, now: float, url: str | None, news: News
+    ) -> None:
         member = self._member
         kept = database.run(
-            "UPDATE trioturns_nodes SET expires = ? WHERE id = ? RETURNING id",
-            *(now + member.lease, member.id),
+            "UPDATE trioturns_nodes SET expires = ?, url = ? WHERE id = ? RETURNING id",
+            *(now + member.lease, url, member.id),
         )
         if not kept:
             database.run(
                 "INSERT INTO trioturns_nodes VALUES (?, ?, ?, ?, ?)",
-                *(member.id, member.name, member.url, member.lease, now + member.lease),
+                *(member.id, member.name, url, member.lease, now + member.lease),
             )
+        if not kept or url != self._url:
             database.run("UPDATE trioturns_meta SET settings = ?", work.stamp)
         news.renewed, news.lease_lost = True, not kept or now >= self._expires
 
-    def _adopt_the_dead(self, database: Database, work: Transaction, now: float) -> bool:
+    def _adopt_the_dead(
+        self, database: Database, work: Transaction, now: float, news: News
+    ) -> bool:
         """Take over the turns of nodes whose leases have lapsed. Only one node can.
 
         They keep their keys until ``on_end`` has run here. If this node dies first, the
         next one takes them over in the same way.
         """
-        dead = database.run(
-            "DELETE FROM trioturns_nodes WHERE expires < ? AND lease <= ? RETURNING id",
-            *(now, min(now - self._steady_since, 1e18)),
-        )
+        lapsed = database.run("SELECT id, lease FROM trioturns_nodes WHERE expires < ?", now)
+        dead = [node for node, lease in lapsed if self._may_judge(lease, now)]
+        if dead and now < self._joined_at + PROBATION:
+            news.suspects = True
+            return False
         if dead:
+            database.run("DELETE FROM trioturns_nodes WHERE id $among", dead)
             database.run(
                 """UPDATE trioturns_turns SET node = ?, changed = ?, state = 'finalizing',
                    status = CASE begun WHEN 1 THEN 'lost' ELSE 'never_started' END,
                    slot_seq = CASE has_slot WHEN 1 THEN slot_seq END
                    WHERE node $among AND ended_at IS NULL""",
-                *(self._member.id, work.stamp, [node for (node,) in dead]),
+                *(self._member.id, work.stamp, dead),
             )
             database.run("UPDATE trioturns_meta SET settings = ?", work.stamp)
         return bool(dead)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from typing import Any, Final, TypeVar
 
 import trio
@@ -46,14 +46,17 @@ class SqlStore:
         self._reports = Connection(connect)  # So that a long listing delays no lease or stop.
         self._pump = Pump(loop, self._connection, member, self._deliver)
         self._pump.recovers = lambda: recover and not client.closing
+        self.members: Collection[str] = ()
         self._keys = KeyQueues()
         self._begun: set[str] = set()
         self._adopted = KeyQueues()
         self._recovered = Changes()
         self._on_peers: Callable[[Mapping[str, str]], None] = lambda _: None
 
-    def share_address(self, url: str | None, on_peers: Callable[[Mapping[str, str]], None]) -> None:
-        self._member.url, self._on_peers = url, on_peers
+    def share_address(
+        self, url: Callable[[], str | None], on_peers: Callable[[Mapping[str, str]], None]
+    ) -> None:
+        self._pump.url, self._on_peers = url, on_peers
 
     @contextlib.asynccontextmanager
     @enable_ki_protection
@@ -93,7 +96,8 @@ class SqlStore:
             if lane not in pump.tells.lane_limits:
                 client.lane_resized(lane, limit)
         if news.peers is not None:
-            self._on_peers(news.peers)
+            self.members = news.peers.keys()
+            self._on_peers({node: url for node, url in news.peers.items() if url is not None})
 
     # Turns
 
@@ -216,4 +220,5 @@ class SqlStore:
                     return await self._reports.call(query)
                 except StoreFault as fault:
                     why = str(fault)
+        self._reports.interrupt()
         raise unavailable(why)

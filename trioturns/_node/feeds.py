@@ -1,0 +1,143 @@
+"""What this node streams to others: a turn's values, and lifecycle events."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+import attrs
+
+from .._core.loop import Loop, Timer
+from .._relay import frames
+from .._relay.frames import Frame
+from .._relay.link import BATCH_BYTES
+from .._relay.mesh import Route
+from . import local
+from .events import EventBus, TurnEvent
+
+ACK_BYTES: Final = 64 << 10  # A watcher confirms each time that it has read this much,
+UNCONFIRMED_ACKS: Final = 4  # and gets nothing more while it is this far behind.
+
+#: For a subscriber whose link breaks, this many events are kept for this long.
+REPLAY_EVENTS: Final = 10_000
+REPLAY_SECONDS: Final = 60.0
+
+
+class ValueFeed:
+    """One remote watcher. It is a position in the turn's values, and buffers none of them."""
+
+    def __init__(
+        self,
+        on_done: Callable[[], None],
+        route: Route,
+        number: int,
+        emitted: local.Emitted,
+        after: int,
+    ) -> None:
+        self.route = route
+        self._on_done = on_done
+        self._emitted = emitted
+        self._sent = after
+        self._bytes_since_ack = self._unconfirmed = 0
+        self._closed = False
+        self._head = frames.encode(route.address({"type": "values", "re": number}))[:-1]
+
+    def start(self) -> None:
+        if self._emitted.run is not None:
+            self._emitted.run.books().mailbox.listeners.add(self._wake)
+        self._wake()  # Even an empty first frame tells the watcher that the turn is known.
+
+    def close(self) -> None:
+        self._closed = True
+        if self._emitted.run is not None:
+            self._emitted.run.books().mailbox.listeners.discard(self._wake)
+
+    def confirm(self) -> None:
+        self._unconfirmed = max(0, self._unconfirmed - 1)
+        if self._emitted.has_reached(self._sent + 1):
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._unconfirmed < UNCONFIRMED_ACKS:
+            self.route.link.offer(self._next_frame)
+
+    def _next_frame(self) -> str | None:
+        if self._closed or self._unconfirmed >= UNCONFIRMED_ACKS:
+            return None
+        values, after = self._emitted.values, self._sent
+        encoded: list[str] = []
+        size = 0
+        while self._sent < len(values) and size < BATCH_BYTES:
+            encoded.append(frames.encode(values[self._sent]))
+            size += len(encoded[-1]) + 1
+            self._sent += 1
+        tail = ""
+        self._bytes_since_ack += size + 64
+        if self._bytes_since_ack >= ACK_BYTES:
+            self._bytes_since_ack, self._unconfirmed, tail = 0, self._unconfirmed + 1, ',"ack":true'
+        if self._sent < len(values):
+            self._wake()
+        elif (status := self._emitted.status) is not None:
+            tail += f',"status":"{status}"'
+            self._on_done()
+        return f'{self._head},"after":{after},"values":[{",".join(encoded)}]{tail}}}'
+
+
+@attrs.define(eq=False)
+class _Subscriber:
+    route: Route
+    number: int
+    _feed: EventFeed
+
+    def close(self) -> None:
+        self._feed.unsubscribe(self)
+
+
+class EventFeed:
+    """Numbers this node's events while any other wants them, so that a gap can be seen."""
+
+    def __init__(self, bus: EventBus, loop: Loop) -> None:
+        self._bus = bus
+        self._loop = loop
+        self._subscribers: set[_Subscriber] = set()
+        self._recent: deque[Frame] = deque(maxlen=REPLAY_EVENTS)
+        self._seq = 0
+        self._idle_timer: Timer | None = None
+
+    def subscribe(self, route: Route, number: int, after: int | None) -> _Subscriber:
+        subscriber = _Subscriber(route, number, self)
+        self._subscribers.add(subscriber)
+        self._loop.cancel(self._idle_timer)
+        self._bus.forward = self._forward
+        missed = [] if after is None else [frame for frame in self._recent if frame["seq"] > after]
+        route.send({"type": "subscribed", "re": number, "seq": self._seq - len(missed)})
+        for frame in missed:
+            route.send(frame | {"re": number})
+        return subscriber
+
+    def unsubscribe(self, subscriber: _Subscriber) -> None:
+        self._subscribers.remove(subscriber)
+        if not self._subscribers:
+            self._idle_timer = self._loop.call_later(REPLAY_SECONDS, self._go_idle)
+
+    def _go_idle(self) -> None:
+        self._bus.forward = None
+        self._recent.clear()
+        self._seq += 1  # It stands for the events that go uncounted from here on.
+
+    def _forward(self, event: TurnEvent) -> None:
+        self._seq += 1
+        frame = {
+            "type": "event",
+            "seq": self._seq,
+            "kind": event.kind,
+            "turn": event.turn_id,
+            "node": event.node,
+            "keys": event.keys,
+            "reason": event.reason,
+            "status": event.status,
+        }
+        self._recent.append(frame)
+        for subscriber in self._subscribers:
+            subscriber.route.send(frame | {"re": subscriber.number})
