@@ -75,7 +75,7 @@ class Ending(Generic[T_co]):
 
     def unwrap(self) -> T_co:
         """Return the turn's value, raise its own exception, or raise `TurnEnded`."""
-        return self.outcome.unwrap()
+        return self._value if self.status == "completed" else self.outcome.unwrap()
 
 
 class ReceiptState(Choice):

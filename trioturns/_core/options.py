@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import numbers
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, TypedDict
 
 from .lifecycle import Choice
@@ -17,8 +18,6 @@ DEFAULT_GRACE: Final = 3.0
 MAX_NAMES: Final = 64  # Keys of one turn; tags of one turn.
 MAX_NAME_LENGTH: Final = 512
 MAX_COUNT: Final = 1 << 44  # So that sums fit a database's integers.
-
-_NO_TAGS: Final[Mapping[str, str]] = types.MappingProxyType({})
 
 
 class IfBusy(Choice):
@@ -53,43 +52,29 @@ class TurnOptions(TypedDict, total=False):
 
 
 class Options:
-    """`TurnOptions`, checked. Defaults skip their checks, since most turns use them."""
+    """`TurnOptions`, checked. The defaults are on the class, so they cost nothing."""
 
-    __slots__ = tuple(TurnOptions.__annotations__)
+    keys: tuple[str, ...] = ()
+    if_busy = IfBusy.REJECT
+    lane: str | None = None
+    owner: str | None = None
+    tags: Mapping[str, str] = types.MappingProxyType({})
+    timeout = DEFAULT_TIMEOUT
+    queue_timeout = math.inf
+    grace = DEFAULT_GRACE
+    stop_mode = StopMode.CANCEL
+    stop_on: tuple[StopSignal, ...] = ()
+    detach = False
 
-    def __init__(
-        self,
-        *,
-        keys: Iterable[str] = (),
-        if_busy: str = IfBusy.REJECT,
-        lane: str | None = None,
-        owner: str | None = None,
-        tags: Mapping[str, str] = _NO_TAGS,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        queue_timeout: float | None = None,
-        grace: float = DEFAULT_GRACE,
-        stop_mode: str = StopMode.CANCEL,
-        stop_on: Iterable[StopSignal] = (),
-        detach: bool = False,
-        **unknown: object,
-    ) -> None:
-        if unknown:
-            raise TypeError(
-                f"unknown option {next(iter(unknown))!r}: the options are "
-                f"{', '.join(self.__slots__)}. To pass a keyword to the turn's "
-                "function, use functools.partial"
-            )
-        self.keys = () if keys == () else _keys(keys)
-        self.if_busy = if_busy if type(if_busy) is IfBusy else IfBusy(if_busy)
-        self.lane = lane
-        self.owner = None if owner is None else identifier("owner", owner)
-        self.tags = tags if tags is _NO_TAGS else _tags(tags)
-        self.timeout = limit("timeout", timeout)
-        self.queue_timeout = limit("queue_timeout", queue_timeout)
-        self.grace = grace if grace is DEFAULT_GRACE else seconds("grace", grace)
-        self.stop_mode = stop_mode if type(stop_mode) is StopMode else StopMode(stop_mode)
-        self.stop_on = () if stop_on == () else _signals(stop_on)
-        self.detach = detach
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        for name, value in given.items():
+            if name not in _CHECKS:
+                raise TypeError(
+                    f"unknown option {name!r}: the options are {', '.join(_CHECKS)}. To pass "
+                    "a keyword to the turn's function, use functools.partial"
+                )
+            check = _CHECKS[name]
+            setattr(self, name, value if check is None else check(value))
 
 
 def seconds(name: str, value: float, *, forever: bool = False) -> float:
@@ -109,7 +94,7 @@ def limit(name: str, value: float | None) -> float:
     """Check a duration for which `None` means no limit."""
     if value is None:
         return math.inf
-    return value if value is DEFAULT_TIMEOUT else seconds(name, value, forever=True)
+    return seconds(name, value, forever=True)
 
 
 def count(name: str, value: int, *, least: int) -> int:
@@ -132,6 +117,8 @@ def identifier(name: str, value: str, *, shortest: int = 1) -> str:
 
 
 def _keys(keys: Iterable[str]) -> tuple[str, ...]:
+    if type(keys) is list and len(keys) == 1:  # The usual case.
+        return (identifier("a key", keys[0]),)
     if isinstance(keys, (str, bytes)):
         raise TypeError("keys must be a list of strings, not one string: write keys=[key]")
     try:
@@ -142,7 +129,7 @@ def _keys(keys: Iterable[str]) -> tuple[str, ...]:
         identifier("a key", key)
     if len(given) > MAX_NAMES:
         raise ValueError(f"a turn can have at most {MAX_NAMES} keys")
-    return given if len(given) == 1 else tuple(dict.fromkeys(given))
+    return tuple(dict.fromkeys(given))
 
 
 def _tags(tags: Mapping[str, str]) -> Mapping[str, str]:
@@ -202,4 +189,17 @@ def check_async(fn: object) -> None:
         )
 
 
-DEFAULTS: Final = Options()
+_CHECKS: Final[dict[str, Callable[[Any], object] | None]] = {
+    "keys": _keys,
+    "if_busy": IfBusy,
+    "lane": None,  # The node knows its lanes.
+    "owner": lambda owner: None if owner is None else identifier("owner", owner),
+    "tags": _tags,
+    "timeout": functools.partial(limit, "timeout"),
+    "queue_timeout": functools.partial(limit, "queue_timeout"),
+    "grace": functools.partial(seconds, "grace"),
+    "stop_mode": StopMode,
+    "stop_on": _signals,
+    "detach": bool,
+}
+DEFAULTS: Final = Options({})

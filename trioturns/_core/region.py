@@ -287,4 +287,5 @@ OUTSIDE = _Outside()
 
 
 def current_region() -> Region:
-    return REGION.get(OUTSIDE).settled()
+    region = REGION.get(OUTSIDE)
+    return region if region is OUTSIDE else region.settled()

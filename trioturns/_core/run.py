@@ -26,6 +26,10 @@ from .signal import Stopped, StopSignal
 if TYPE_CHECKING:
     from .steps import Step
 
+# Python 3.11 is slow to get a member from its enumeration, and every turn needs these.
+_REGISTERING, _REGISTER = State.REGISTERING, Move.REGISTER
+_RELEASE, _FINISHED = Move.RELEASE, EventKind.FINISHED
+
 
 class Host(Protocol):
     """What a turn needs from its node."""
@@ -87,7 +91,7 @@ class Run(Root):
         self.options = options
         self.context: contextvars.Context | None = None
         self.registered_at = host.loop.now()
-        self.state = State.REGISTERING
+        self.state = _REGISTERING
         self.signal = StopSignal()
         self.parent = OUTSIDE
         self.task = None
@@ -129,7 +133,7 @@ class Run(Root):
 
     def registered(self) -> None:
         """Note that the store has the turn, and act on a stop that came meanwhile."""
-        self.move(Move.REGISTER)
+        self.move(_REGISTER)
         if self.signal._fired is not None:
             self.move(Move.STOP)
             self.host.announce(self, EventKind.STOPPING)
@@ -192,9 +196,9 @@ class Run(Root):
             self.ladder = None
 
     def end(self, ending: Ending[Any]) -> None:
-        self.move(Move.RELEASE)
+        self.move(_RELEASE)
         self.ending = ending
-        self.host.announce(self, EventKind.FINISHED)
+        self.host.announce(self, _FINISHED)
         self.changes.notify()
         if self.ledger is not None:
             self.ledger.mailbox.notify()
@@ -227,7 +231,8 @@ class Run(Root):
 
     def waits_for_caller(self) -> bool:
         """Tell whether the running code would wait for itself by waiting for this turn."""
-        caller = current_region().root.delays
+        region = current_region()
+        caller = None if region is OUTSIDE else region.root.delays
         return caller is not None and self in caller.lineage()
 
     @property

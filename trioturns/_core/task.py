@@ -25,6 +25,9 @@ ON_END_TIMEOUT: Final = 30.0
 
 INTERRUPTS: Final = (KeyboardInterrupt, SystemExit)
 _STOPS: Final = (trio.Cancelled, Stopped, *INTERRUPTS)
+# Python 3.11 is slow to get a member from its enumeration, and every turn needs these.
+_NEVER_BEGAN, _RETURNED = BodyEnd.NEVER_BEGAN, BodyEnd.RETURNED
+_STARTED, _WORK_OVER = EventKind.STARTED, Move.WORK_OVER
 
 
 @disable_ki_protection
@@ -50,7 +53,7 @@ async def run_turn_task(run: Run) -> None:
         REGION.set(run)
         run.task = trio.lowlevel.current_task()
         observed = None if run.host.instrument is None else _observe(run, run.host.instrument)
-        end, reason, value, error = BodyEnd.NEVER_BEGAN, _reason_so_far(run), None, None
+        end, reason, value, error = _NEVER_BEGAN, _reason_so_far(run), None, None
         if reason is None:
             _begin(run)
             from_tasks = None
@@ -58,7 +61,7 @@ async def run_turn_task(run: Run) -> None:
                 async with trio.open_nursery() as run.nursery:
                     try:
                         value = await _call_body(run.fn, run.args)  # type: ignore[arg-type]
-                        end = BodyEnd.RETURNED
+                        end = _RETURNED
                     except BaseException as raised:
                         end, error = BodyEnd.CUT, raised
                         _heed(run, raised)
@@ -76,7 +79,6 @@ async def run_turn_task(run: Run) -> None:
         if run.ledger is not None:
             await _run_deferred(run, run.ledger)
         run.task = None
-        run.dismiss_ladder()
         ending = _ending(run, end, reason, value, error)
         if run.host.on_end is not None:
             await call_on_end(run.host, ending, run)
@@ -104,7 +106,7 @@ def _begin(run: Run) -> None:
     deadline = now() + run.options.timeout
     run.signal._expire_at(deadline, now)
     run.stop_at(deadline)
-    run.host.announce(run, EventKind.STARTED)
+    run.host.announce(run, _STARTED)
 
 
 def _heed(run: Run, error: BaseException) -> None:
@@ -166,7 +168,7 @@ def _work_over(run: Run) -> None:
         run.signal._clock = None  # The deadline no longer applies.
         run.stop_at(math.inf)
     run.dismiss_ladder()
-    run.move(Move.WORK_OVER)
+    run.move(_WORK_OVER)
     run.fn, run.args, run.nursery = None, (), None
 
 

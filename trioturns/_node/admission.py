@@ -13,7 +13,7 @@ from trio.lowlevel import enable_ki_protection
 from .._core.lifecycle import Move, State
 from .._core.options import DEFAULTS, IfBusy, Options, check_async
 from .._core.refusals import NodeClosing, OverBudget, Refused
-from .._core.region import Region, current_region
+from .._core.region import OUTSIDE, Region, current_region
 from .._core.run import Run
 from .._core.task import run_turn_task
 from .lanes import Gate
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 MAX_WAITING: Final = 1_000_000  # Turns of one node, in all its queues.
 MAX_GENERATIONS: Final = 64
 WRITE_ALLOWANCE: Final = 1.0
+
+# Python 3.11 is slow to get a member from its enumeration, and every turn needs these.
+_PREPARED, _QUEUED, _GO_AHEAD, _ADMIT = State.PREPARED, State.QUEUED, Move.GO_AHEAD, Move.ADMIT
 
 
 class Admission:
@@ -38,7 +41,7 @@ class Admission:
         check_async(fn)
         if not given:
             return DEFAULTS
-        options = Options(**given)
+        options = Options(given)
         if options.lane is not None and options.lane not in self.gates:
             known = ", ".join(map(repr, self.gates)) or "none"
             raise ValueError(
@@ -49,20 +52,17 @@ class Admission:
 
     @enable_ki_protection
     async def register(
-        self,
-        fn: Callable[..., Awaitable[Any]],
-        args: tuple[Any, ...],
-        options: Options,
-        eager: bool,
+        self, fn: Callable[..., Awaitable[Any]], args: tuple[Any, ...], options: Options, go: bool
     ) -> Run:
-        """Register a turn. Once it is registered there is no checkpoint here.
+        """Register a turn, and with ``go`` give it the go-ahead. No checkpoint follows that.
 
         The caller must checkpoint first, and then holds the turn before its body runs.
         """
         runner = self._runner
         region = current_region()
-        region.check()
-        elder = None if options.detach else self.elder_in(region)
+        if region is not OUTSIDE:
+            region.check()
+        elder = None if region is OUTSIDE or options.detach else self.elder_in(region)
         if runner.closing and (elder is None or elder.host is not runner):
             raise NodeClosing
         if runner.needs_owners and options.owner is None and elder is None:
@@ -75,14 +75,14 @@ class Admission:
             options.owner = elder.options.owner
         run = Run(runner, runner.ids.new(options.owner), fn, args, options)
         run.context = contextvars.copy_context()
-        take_slot = False
+        take_slot, eager = False, go
         if options.lane is not None:
-            gate = self.gates[options.lane]
-            take_slot = gate.enrol(run, elder, self._displaced_in_lane)
-            eager = eager and gate.admits_at_once(run)
+            take_slot = self.gates[options.lane].enrol(run, elder, self._displaced_in_lane)
         runner.live[run.id] = run
         if elder is not None:
             elder.adopt(run, region)
+        elif options.lane is not None and runner.shared is not None:
+            eager = eager and self.gates[options.lane].admits_at_once
         try:
             if await runner.store.register(
                 run, wait=elder is None, eager=eager, take_slot=take_slot
@@ -94,6 +94,8 @@ class Admission:
             runner.forget(run)
             raise
         run.registered()
+        if go:
+            self.go_ahead(run)
         return run
 
     def _displaced_in_lane(self, run: Run) -> int:
@@ -116,9 +118,9 @@ class Admission:
 
     @enable_ki_protection
     def go_ahead(self, run: Run) -> None:
-        if run.state is not State.PREPARED:
+        if run.state is not _PREPARED:
             return  # It has been stopped.
-        run.move(Move.GO_AHEAD)
+        run.move(_GO_AHEAD)
         if run.has_keys:
             self._request_slot(run)
         elif run.options.if_busy is IfBusy.REPLACE:
@@ -130,7 +132,7 @@ class Admission:
     def keys_granted(self, run: Run) -> None:
         if not run.has_keys:
             run.has_keys = True
-            if run.state is State.QUEUED:
+            if run.state is _QUEUED:
                 self._request_slot(run)
 
     def _request_slot(self, run: Run) -> None:
@@ -143,13 +145,13 @@ class Admission:
         run.admitted = True
         self.admitted += 1
         self._runner.store.begin(run, self._begin)
-        if run.state is State.QUEUED:  # For a write, which even queue_timeout=0 allows.
+        if run.state is _QUEUED:  # For a write, which even queue_timeout=0 allows.
             limit = run.registered_at + run.options.queue_timeout
             run.stop_at(max(limit, run.loop.now() + WRITE_ALLOWANCE))
 
     def _begin(self, run: Run) -> None:
-        if run.state is State.QUEUED:
-            run.move(Move.ADMIT)
+        if run.state is _QUEUED:
+            run.move(_ADMIT)
             if run.timer is not None:
                 run.stop_at(math.inf)
             self._spawn(run)
@@ -169,11 +171,3 @@ class Admission:
         self.admitted -= run.admitted
         if run.options.lane is not None:
             self.gates[run.options.lane].leave(run)
-
-    @enable_ki_protection
-    async def start(
-        self, fn: Callable[..., Awaitable[Any]], args: tuple[Any, ...], options: Options
-    ) -> Run:
-        run = await self.register(fn, args, options, True)
-        self.go_ahead(run)
-        return run

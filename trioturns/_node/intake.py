@@ -168,7 +168,9 @@ class Intake(Generic[Row, T]):
             job = heapq.heappop(self._ready)
             self._starting = True
             try:
-                run = await self._runner.admission.start(self._fn, (job.row,), job.options)
+                run = await self._runner.admission.register(
+                    self._fn, (job.row,), job.options, go=True
+                )
             except (Busy, LaneFull, StoreUnavailable) as refusal:
                 if isinstance(refusal, Busy) and job.options.if_busy is IfBusy.REJECT:
                     self._finish(job)

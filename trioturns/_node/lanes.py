@@ -104,22 +104,19 @@ class Gate:
     def _has_slot(self, run: Run) -> bool:
         return run in self._holders or run in self._lenders
 
-    def admits_at_once(self, run: Run) -> bool:
-        return self._has_slot(run) or (self.has_room and not self._lane.shared)
+    @property
+    def admits_at_once(self) -> bool:
+        return self.has_room and not self._lane.shared
 
     def request(self, run: Run) -> None:
-        if self._has_slot(run):
+        if run.elder is not None:  # It took its slot as it enrolled.
             self._admit(run)
-        else:
-            self._queue(run)
-
-    def _queue(self, run: Run) -> None:
-        if self.has_room:
+        elif self.has_room:
             self._holders.add(run)
             self._admit(run)
         else:
             self._waiting[run] = None
-        self.changes.notify()
+            self.changes.notify()
 
     def grant(self, run: Run) -> None:
         if run in self._waiting:
@@ -138,7 +135,9 @@ class Gate:
         else:
             self._enrolled -= 1
             self._holders.discard(run)
-        self._refill()
+        if self._waiting:
+            self._refill()
+        self.changes.notify()
 
     def _refill(self) -> None:
         while self._waiting and len(self._holders) < self.limit and self._pause is None:
@@ -174,7 +173,9 @@ class SharedGate(Gate):
 
     store: SharedStore
 
-    def _queue(self, run: Run) -> None:
+    def request(self, run: Run) -> None:
+        if run.elder is not None:
+            return self._admit(run)
         self._waiting[run] = None
         self.store.request_slot(run)
         self.changes.notify()

@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._core.ending import Receipt
-from .._core.lifecycle import Status, requested_reason
+from .._core.lifecycle import requested_reason
 from .._core.money import Usage
 from .._core.options import IfBusy, Options, TurnOptions, count, identifier, seconds
 from .._core.region import current_region
@@ -100,7 +100,7 @@ class Node:
         """
         checked = self._admission.check(fn, options)
         await trio.lowlevel.checkpoint()
-        return Turn(await self._admission.start(fn, args, checked))
+        return Turn(await self._admission.register(fn, args, checked, go=True))
 
     @contextlib.asynccontextmanager
     @enable_ki_protection
@@ -115,7 +115,7 @@ class Node:
         """
         checked = self._admission.check(fn, options)
         await trio.lowlevel.checkpoint()
-        run = await self._admission.register(fn, args, checked, False)
+        run = await self._admission.register(fn, args, checked, go=False)
         deadline = trio.current_time() + PREPARE_TIMEOUT
         run.stop_at(deadline)
         try:
@@ -138,14 +138,14 @@ class Node:
         """
         checked = self._admission.check(fn, options)
         await trio.lowlevel.checkpoint_if_cancelled()
-        run = await self._admission.start(fn, args, checked)
+        run = await self._admission.register(fn, args, checked, go=True)
         try:
             while run.ending is None:
                 await run.changes.next().wait()
         except BaseException as cause:
             await stop_and_wait([run], cause)
             raise
-        if run.ending.status is not Status.COMPLETED:
+        if run.ending.status != "completed":
             current_region().check()  # The caller's own stop comes before its child's.
         result: T = run.ending.unwrap()
         return result
@@ -180,7 +180,7 @@ class Node:
         given["stop_on"] = checked.stop_on
 
         def options_for(row: Row) -> Options:
-            return checked if keys is None else Options(**given, keys=keys(row))
+            return checked if keys is None else Options(given | {"keys": keys(row)})
 
         elder = None if checked.detach else self._admission.elder_in(current_region())
         gate = self._admission.gates[lane]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Awaitable, Callable
 from typing import Any, Final
@@ -28,6 +27,7 @@ from .recent import RecentTurns
 
 #: A request is not squeezed below this to fit a budget.
 LEAST_OUTPUT: Final = 64
+_NOTED: Final = frozenset({EventKind.STOPPING, EventKind.ABANDONED})
 
 
 class Runner:
@@ -59,7 +59,7 @@ class Runner:
         self.admission = Admission(self)
         self.live: dict[str, Run] = {}
         self.held: set[Run] = set()
-        self.endings: collections.Counter[Status] = collections.Counter()
+        self.endings = dict.fromkeys(Status, 0)
         self.escalated = self.abandoned = 0
         self.closing = self.closed = False
         #: Asks a node that is thought dead how its turn really ended.
@@ -115,11 +115,10 @@ class Runner:
     # What turns call
 
     def announce(self, run: Run, kind: EventKind) -> None:
-        if kind is EventKind.ABANDONED:
-            self.held.add(run)
-            self.abandoned += not run.books().abandoned
-            self.store.note(run)
-        elif kind is EventKind.STOPPING:
+        if kind in _NOTED:
+            if kind is EventKind.ABANDONED:
+                self.held.add(run)
+                self.abandoned += not run.books().abandoned
             self.store.note(run)
         if self.bus.subscribers or self.bus.forward:
             event = TurnEvent(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -45,7 +46,7 @@ def gather(runner: Runner, links: tuple[LinkStatistics, ...]) -> NodeStatistics:
         held=len(runner.held),
         escalated=runner.escalated,
         abandoned=runner.abandoned,
-        endings=runner.endings.copy(),
+        endings=+collections.Counter(runner.endings),
         lanes={name: gate.statistics() for name, gate in runner.admission.gates.items()},
         links=links,
     )

@@ -22,11 +22,10 @@ HeadOf: TypeAlias = Callable[[str], Claim | None]
 def can_take(options: Options, wait: bool, head_of: HeadOf) -> bool:
     """Tell whether a new turn gets its keys now, or must queue. Otherwise raise `Busy`."""
     free = True
-    first = options.keys[0]
     for key in options.keys:
         if (head := head_of(key)) is not None:
             # Another key may be held only by a turn that we queue behind anyway.
-            if not wait or options.if_busy is IfBusy.REJECT or first not in head[1]:
+            if not wait or options.if_busy is IfBusy.REJECT or options.keys[0] not in head[1]:
                 raise Busy(key, head[0])
             free = False
     return free
@@ -40,39 +39,42 @@ def holders_after(freed: Iterable[str], head_of: HeadOf) -> Iterator[str]:
 
 
 class KeyQueues:
-    """The queues of one node's turns, in memory."""
+    """The queues of one node's turns, in memory. Most keys only ever have a head."""
 
     def __init__(self) -> None:
-        self._queues: dict[str, OrderedDict[str, Claim]] = {}
-
-    def head_of(self, key: str) -> Claim | None:
-        queue = self._queues.get(key)
-        return None if queue is None else next(iter(queue.values()))
+        self._heads: dict[str, Claim] = {}
+        self._behind: dict[str, OrderedDict[str, Claim]] = {}
+        self.head_of: HeadOf = self._heads.get
 
     def join(self, turn_id: str, keys: tuple[str, ...]) -> None:
         claim = turn_id, keys
         for key in keys:
-            if (queue := self._queues.get(key)) is None:
-                queue = self._queues[key] = OrderedDict()
-            queue[turn_id] = claim
+            if self._heads.setdefault(key, claim)[0] != turn_id:
+                self._behind.setdefault(key, OrderedDict())[turn_id] = claim
 
     def leave(self, turn_id: str, keys: tuple[str, ...]) -> bool:
-        """Take a turn out, and tell whether any of its keys still has a queue."""
-        others = False
+        """Take a turn out, and tell whether any of its keys has a new head."""
+        moved_up = False
         for key in keys:
-            if (queue := self._queues.get(key)) is not None:
-                queue.pop(turn_id, None)
-                if queue:
-                    others = True
-                else:
-                    del self._queues[key]
-        return others
+            head, behind = self._heads.get(key), self._behind.get(key)
+            if behind is None:
+                if head is not None and head[0] == turn_id:
+                    del self._heads[key]
+                continue
+            if head is not None and head[0] == turn_id:
+                self._heads[key], moved_up = behind.popitem(last=False)[1], True
+            else:
+                behind.pop(turn_id, None)
+            if not behind:
+                del self._behind[key]
+        return moved_up
 
     def turns(self, key: str) -> list[str]:
-        return list(self._queues.get(key, ()))
+        return [self._heads[key][0], *self._behind.get(key, ())] if key in self._heads else []
 
     def ahead_of(self, turn_id: str, key: str) -> Iterator[str]:
         """Yield the turns ahead of this one for ``key``, nearest first."""
-        backwards = reversed(self._queues[key])
+        backwards = reversed(self._behind.get(key, {}))
         if turn_id in backwards:  # The search leaves the iterator just past it.
             yield from backwards
+            yield self._heads[key][0]

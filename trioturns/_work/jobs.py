@@ -41,6 +41,7 @@ class Job:
         self._keeper: Keeper | None = keeper
         self._spec = spec
         self._pipes: list[int] = []
+        self._output: tuple[list[bytes], list[bytes]] = [], []  # Of stderr, and of stdout.
         self._error: Exception | None = None
         self._grace_given = math.inf
 
@@ -125,9 +126,11 @@ class Job:
             assert self._error is not None
             raise self._error
         try:
-            kind, *fields = await keeper.receive()
+            while (message := await keeper.receive())[0] == "output":
+                self._output[message[1]].append(message[2])
         except ConnectionError:
             return await self._sweep(keeper)
+        kind, *fields = message
         if kind == "started":
             self.pid, self._pipes = fields[0], fields[1] if self._own_output else []
             return
@@ -137,8 +140,10 @@ class Job:
             name = self._spec.args[0] if culprit == "program" else self._spec.given_cwd or "."
             self._error = OSError(number, os.strerror(number), name)
         else:
-            self.result = Result(*fields[:5])
-        self._pool.give_back(keeper) if kind == "failed" or fields[5] else keeper.retire()
+            stderr, stdout = map(b"".join, self._output)
+            self._output = [], []
+            self.result = Result(fields[0], stdout, stderr, *fields[1:3])
+        self._pool.give_back(keeper) if kind == "failed" or fields[3] else keeper.retire()
 
     async def _sweep(self, keeper: Keeper) -> None:
         from .strays import sweep
@@ -147,7 +152,6 @@ class Job:
             await trio.to_thread.run_sync(
                 sweep,
                 keeper.process.pid,
-                self.pid,
                 self._pipes,
                 keeper.portable,
                 limiter=trio.CapacityLimiter(1),

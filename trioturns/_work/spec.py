@@ -11,7 +11,7 @@ import attrs
 
 StrOrPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-_PASSED_ON: Final = frozenset({"PATH", "HOME", "USER", "LANG", "TZ", "TMPDIR"})
+_PASSED_ON: Final = frozenset({b"PATH", b"HOME", b"USER", b"LANG", b"TZ", b"TMPDIR"})
 
 
 def default_environment() -> dict[str, str]:
@@ -19,8 +19,13 @@ def default_environment() -> dict[str, str]:
 
     That is PATH, HOME, USER, LANG, LC_*, TZ and TMPDIR.
     """
-    environ = os.environ
-    return {name: environ[name] for name in environ if name in _PASSED_ON or name[:3] == "LC_"}
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in _default_bytes().items()}
+
+
+def _default_bytes() -> dict[bytes, bytes]:
+    require_posix()
+    environ = os.environb
+    return {name: environ[name] for name in environ if name in _PASSED_ON or name[:3] == b"LC_"}
 
 
 def require_posix() -> None:
@@ -53,10 +58,12 @@ def make_spec(
     encoded = [os.fsencode(arg) for arg in args]
     if not encoded or not encoded[0]:
         raise ValueError("argv must begin with the program to run")
-    given = default_environment() if env is None else env
-    variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
-    if any(not name or b"=" in name for name in variables):
-        raise ValueError("an environment variable's name must not be empty or hold '='")
+    if env is None:
+        variables = _default_bytes()
+    else:
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+        if any(not name or b"=" in name for name in variables):
+            raise ValueError("an environment variable's name must not be empty or hold '='")
     folder = os.getcwdb() if cwd is None else os.fsencode(cwd)
     if not os.path.isabs(folder):
         folder = os.path.join(os.getcwdb(), folder)

@@ -16,7 +16,7 @@ from .keeper.processes import Process
 _LONGEST: Final = 2.0
 
 
-def sweep(keeper: int, leader: int | None, pipes: Collection[int], portable: bool) -> None:
+def sweep(keeper: int, pipes: Collection[int], portable: bool) -> None:
     """End what is in the keeper's session, or writes to the command's pipes, or descends
     from either. The keeper is dead but not reaped, so its session's number is still its own.
     """
@@ -26,7 +26,7 @@ def sweep(keeper: int, leader: int | None, pipes: Collection[int], portable: boo
 
     def belongs(process: Process) -> bool:
         if portable or born is None:
-            return process.group == leader and _session_of(process) == keeper
+            return _session_of(process) == keeper
         # An older process may have been handed a pipe, as an SSH master is.
         younger = process.identity > born.identity
         return process.session == keeper or (younger and _writes_to(process.pid, links))

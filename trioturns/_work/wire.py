@@ -24,6 +24,7 @@ class Wire:
         self.socket = sock
         self._unsent: deque[memoryview] = deque()
         self._received = bytearray()
+        self._appetite = 4096
 
     def post(self, body: bytes, fds: Sequence[int] = ()) -> bool:
         """Send what fits now, and tell whether that was all. Raises `ConnectionError`."""
@@ -54,8 +55,9 @@ class Wire:
         while len(received) < (end := HEADER_SIZE + int.from_bytes(received[:HEADER_SIZE])):
             await trio.lowlevel.wait_readable(self.socket)
             with contextlib.suppress(BlockingIOError):
-                if not (data := self.socket.recv(max(4096, min(end, 1 << 20)))):
+                if not (data := self.socket.recv(max(self._appetite, min(end, 1 << 20)))):
                     raise ConnectionResetError
+                self._appetite = min(max(4096, 2 * len(data)), 1 << 20)
                 received += data
         body = received[HEADER_SIZE:end]
         del received[:end]

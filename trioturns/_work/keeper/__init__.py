@@ -12,8 +12,8 @@ Messages are marshalled tuples, each behind its length. To the keeper:
     Terminate the tree now, and kill it after this long.
 
 From the keeper: ``("ready",)`` once. Then, for each command, ``("failed", errno, culprit)``,
-or ``("started", pid, pipes)`` and then ``("done", returncode, stdout, stderr, truncated,
-killed, reusable)``, which is sent only when the tree is gone.
+or ``("started", pid, pipes)``, any number of ``("output", is_stdout, data)``, and then
+``("done", returncode, truncated, killed, reusable)``, which is sent only when the tree is gone.
 """
 
 HEADER_SIZE = 8

@@ -3,7 +3,9 @@
 import errno
 import os
 import select
-import signal
+
+from .channel import Channel
+from .lean import signal
 
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # What we may have as ignored.
 
@@ -43,20 +45,24 @@ def _spawn_from_path(argv: list[bytes], env: dict[bytes, bytes], fds: list[int])
 
 
 class Capture:
-    """Feeds a command its input and keeps the start of its output. It never blocks."""
+    """Feeds a command its input and passes on the start of its output. It never blocks."""
 
-    def __init__(self, stdin: bytes, limit: int, poller: select.poll) -> None:
-        self._limit = limit
+    def __init__(self, poller: select.poll, channel: Channel) -> None:
         self._poller = poller
-        self._stdin = memoryview(stdin)
+        self._channel = channel
         (their_in, self._in), (out, their_out), (err, their_err) = os.pipe(), os.pipe(), os.pipe()
         self.their_ends = [their_in, their_out, their_err]
-        self.outputs = {out: bytearray(), err: bytearray()}
         self.truncated = False
+        self._stdout = out
+        self._room = {out: 0, err: 0}
         self._open = {self._in, out, err}
         for fd in self._open:
             os.set_blocking(fd, False)
-            poller.register(fd, select.POLLOUT if fd == self._in else select.POLLIN)
+            poller.register(fd, 0 if fd == self._in else select.POLLIN)
+
+    def begin(self, stdin: bytes, limit: int) -> None:
+        self._stdin, self._room = memoryview(stdin), dict.fromkeys(self._room, limit)
+        self._poller.modify(self._in, select.POLLOUT)
         self.pump(self._in)
 
     def pump(self, fd: int) -> bool:
@@ -79,15 +85,16 @@ class Capture:
         return bool(self._stdin)
 
     def _gather(self, fd: int) -> bool:
-        data, kept = os.read(fd, 1 << 16), self.outputs[fd]
-        room = self._limit - len(kept)
+        data, room = os.read(fd, 1 << 16), self._room[fd]
         self.truncated |= len(data) > room
-        kept += data[:room]
+        if kept := data[:room]:
+            self._room[fd] -= len(kept)
+            self._channel.queue("output", fd == self._stdout, kept)
         return bool(data)
 
     def finish(self) -> None:
         """Take what the pipes hold. A process outside the tree may still have them open."""
-        for fd in self.outputs:
+        for fd in self._room:
             for _ in range(64):
                 if not self.pump(fd):
                     break

@@ -1,9 +1,9 @@
 """Finding processes, and signalling just the ones that were found."""
 
-import contextlib
 import os
-import signal
 import sys
+
+from .lean import ignoring, signal
 
 
 class Process:
@@ -95,7 +95,7 @@ def send(process: Process, *signals: int) -> None:
     try:
         # The descriptor pins one process. This shows that it is the one we found.
         if _still_there(process):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with ignoring(ProcessLookupError, PermissionError):
                 for signum in signals:
                     signal.pidfd_send_signal(fd, signum)
     finally:
@@ -108,7 +108,7 @@ def _still_there(process: Process) -> bool:
 
 
 def send_by_pid(process: Process, *signals: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with ignoring(ProcessLookupError, PermissionError):
         for signum in signals:
             os.kill(process.pid, signum)
 

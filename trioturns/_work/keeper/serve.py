@@ -1,16 +1,15 @@
 """The keeper's loop. It waits on its socket, its signals and the command's pipes."""
 
-import marshal
 import math
 import os
 import select
-import signal
-import socket
 import sys
 import time
 
-from . import HEADER_SIZE, MOMENT
+from . import MOMENT
+from .channel import Channel
 from .launch import Capture, LaunchError, spawn
+from .lean import ignoring, signal
 from .trees import PortableTree, Tree, become_subreaper
 
 TYPE_CHECKING = False  # Importing typing would slow the start.
@@ -22,19 +21,17 @@ ORPHAN_GRACE = 0.5
 
 
 class Keeper:
-    def __init__(self, sock: socket.socket, application: int, portable: bool) -> None:
-        self._socket = sock
+    def __init__(self, fd: int, application: int, portable: bool) -> None:
         self._application = application
         self._tree_type = PortableTree if portable or not become_subreaper() else Tree
         self._poller = select.poll()
-        self._poller.register(sock, select.POLLIN)
-        self._buffer = bytearray()
-        self._fds: list[int] = []
+        self._channel = Channel(fd, self._poller)
         self._requests: list[tuple[Any, ...]] = []
         self._capture: Capture | None = None
+        self._spare: Capture | None = None
         self._leaving = self._orphaned = False
         self._terminated_at = self._kill_at = math.inf
-        self._grace = 0.0
+        self._grace = self._quiet_until = 0.0
 
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -47,19 +44,20 @@ class Keeper:
         # A fork of the application can keep its end of the socket open after it has died.
         self._pidfd, self._check_every = -1, 0.5
         if sys.platform == "linux" and not portable:
-            try:
+            with ignoring(OSError, AttributeError):
                 self._pidfd, self._check_every = os.pidfd_open(application), 3600.0
                 self._poller.register(self._pidfd, select.POLLIN)
-            except (OSError, AttributeError):
-                pass
 
     def serve(self) -> None:
-        self._send("ready")
-        while not self._leaving:
-            if self._requests:
+        self._channel.queue("ready")
+        while not self._leaving or (self._channel.unsent and not self._orphaned):
+            if self._requests and not self._leaving:
                 self._run(*self._requests.pop(0))
             else:
-                self._wait(math.inf)
+                self._channel.flush()
+                if self._spare is None:  # While the application reads the last result.
+                    self._spare = Capture(self._poller, self._channel)
+                self._wait(0 if self._leaving and not self._channel.unsent else math.inf)
 
     def _run(
         self,
@@ -70,29 +68,32 @@ class Keeper:
         max_output: int,
         grace: float,
     ) -> None:
-        fds, self._fds, self._grace = self._fds, [], grace
-        capture = self._capture = None if fds else Capture(stdin, max_output, self._poller)
-        fds = fds if capture is None else capture.their_ends
-        pipes = [os.fstat(fd).st_ino for fd in fds[1:3]]
+        channel, self._grace = self._channel, grace
+        fds, channel.fds = channel.fds, []
+        capture = None
+        if not fds:
+            capture, self._spare = self._spare or Capture(self._poller, channel), None
+            capture.begin(stdin, max_output)
+        self._capture, fds = capture, fds if capture is None else capture.their_ends
         try:
             try:
                 tree = self._tree_type(spawn(argv, env, cwd, fds))
+                pipes = [os.fstat(fd).st_ino for fd in fds[1:3]]
             finally:
                 for fd in fds:
                     os.close(fd)
-            self._send("started", tree.leader, pipes)
+            channel.queue("started", tree.leader, pipes)
+            # For most commands the application then needs to wake up only once.
+            self._quiet_until = 0.0 if capture is None else time.monotonic() + 0.002
             self._see_out(tree)
         except LaunchError as error:
-            return self._send("failed", *error.args)
+            return channel.queue("failed", *error.args)
         finally:
-            self._capture = None
+            self._capture, self._quiet_until = None, 0.0
             if capture is not None:
                 capture.finish()
-        stdout, stderr = (b"", b"") if capture is None else capture.outputs.values()
         truncated = capture is not None and capture.truncated
-        self._send(
-            "done", tree.returncode, stdout, stderr, truncated, tree.killed, not self._leaving
-        )
+        channel.queue("done", tree.returncode, truncated, tree.killed, not self._leaving)
 
     def _see_out(self, tree: Tree) -> None:
         """Return when no process of the tree is left."""
@@ -117,37 +118,26 @@ class Keeper:
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
     def _wait(self, timeout: float) -> None:
+        channel = self._channel
+        if (quiet := self._quiet_until - time.monotonic()) > 0:
+            timeout = min(timeout, quiet)
+        elif channel.unsent:
+            channel.flush()
         for fd, _ in self._poller.poll(max(0, min(timeout, self._check_every)) * 1000):
-            if fd == self._socket.fileno():
-                self._receive()
+            if fd == channel.fd:
+                self._obey(channel.receive())
             elif fd == self._signals:
                 self._leaving |= any(signum != signal.SIGCHLD for signum in os.read(fd, 4096))
             elif fd == self._pidfd:
-                self._lose_application(fd)
+                self._orphaned = True
+                self._poller.unregister(fd)
             elif self._capture is not None:
                 self._capture.pump(fd)
-        if os.getppid() != self._application:
-            self._leaving = self._orphaned = True
+        self._orphaned |= channel.broken or os.getppid() != self._application
+        self._leaving |= self._orphaned
 
-    def _lose_application(self, fd: int) -> None:
-        self._leaving = self._orphaned = True
-        self._poller.unregister(fd)
-
-    def _receive(self) -> None:
-        try:
-            data, fds, _, _ = socket.recv_fds(self._socket, 1 << 16, 8)
-        except ConnectionError:
-            data, fds = b"", []
-        if not data:
-            return self._lose_application(self._socket.fileno())
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        self._fds += fds
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= (end := HEADER_SIZE + int.from_bytes(buffer[:HEADER_SIZE])):
-            kind, *fields = marshal.loads(buffer[HEADER_SIZE:end])  # noqa: S302
-            del buffer[:end]
+    def _obey(self, messages: "list[Any]") -> None:
+        for kind, *fields in messages:
             if kind == "run":
                 # Any "end" before this one was for a command that is over.
                 self._terminated_at = self._kill_at = math.inf
@@ -155,22 +145,9 @@ class Keeper:
             else:
                 self._end(fields[0])
 
-    def _send(self, *message: "Any") -> None:
-        body = marshal.dumps(message)
-        unsent = memoryview(len(body).to_bytes(HEADER_SIZE) + body)
-        while unsent and not self._orphaned:
-            try:
-                unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT) :]
-            except BlockingIOError:
-                select.select([], [self._socket], [], 0.5)
-                self._wait(0)
-            except ConnectionError:
-                self._leaving = self._orphaned = True
-
 
 def main() -> None:
     """The socket is our standard input. Commands never get it: each has its own."""
-    sock = socket.socket(fileno=os.dup(0))
+    fd = os.dup(0)
     os.dup2(1, 0)
-    sock.setblocking(True)
-    Keeper(sock, int(sys.argv[2]), sys.argv[3] == "portable").serve()
+    Keeper(fd, int(sys.argv[2]), sys.argv[3] == "portable").serve()

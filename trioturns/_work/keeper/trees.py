@@ -1,10 +1,9 @@
 """The processes of one command, and how to end them on each kind of system."""
 
-import contextlib
 import os
-import signal
 
 from . import processes
+from .lean import ignoring, signal
 from .processes import Process
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -136,5 +135,5 @@ class PortableTree(Tree):
 
 def _kill_group(group: int) -> None:
     if group != os.getpid():
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with ignoring(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)

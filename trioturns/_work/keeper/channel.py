@@ -1,0 +1,71 @@
+"""The keeper's end of its socket. It never blocks, so a busy application delays no kill."""
+
+import marshal
+import os
+import select
+import sys
+
+from . import HEADER_SIZE
+from .lean import socket
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Channel:
+    def __init__(self, fd: int, poller: select.poll) -> None:
+        self.fd = fd
+        self.broken = False
+        #: The descriptors that have arrived.
+        self.fds: list[int] = []
+        self.unsent: list[bytes | memoryview] = []
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
+        self._socket.setblocking(False)
+        self._poller = poller
+        self._received = bytearray()
+        poller.register(fd, select.POLLIN)
+
+    def queue(self, *message: "Any") -> None:
+        body = marshal.dumps(message)
+        self.unsent += len(body).to_bytes(HEADER_SIZE), body
+
+    def flush(self) -> None:
+        try:
+            while self.unsent and not self.broken:
+                sent = self._socket.sendmsg(self.unsent[:64])
+                while sent and sent >= len(self.unsent[0]):
+                    sent -= len(self.unsent.pop(0))
+                if sent:
+                    self.unsent[0] = memoryview(self.unsent[0])[sent:]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._break()
+        if not self.broken:
+            self._poller.modify(self.fd, select.POLLIN | (select.POLLOUT if self.unsent else 0))
+
+    def receive(self) -> "list[Any]":
+        try:
+            data, attached, _, _ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(64))
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data, attached = b"", []
+        if not data:
+            self._break()
+        for _, _, packed in attached:
+            for start in range(0, len(packed), 4):
+                self.fds.append(int.from_bytes(packed[start : start + 4], sys.byteorder))
+                os.set_inheritable(self.fds[-1], False)
+        received, messages = self._received, []
+        received += data
+        while len(received) >= (end := HEADER_SIZE + int.from_bytes(received[:HEADER_SIZE])):
+            messages.append(marshal.loads(received[HEADER_SIZE:end]))  # noqa: S302
+            del received[:end]
+        return messages
+
+    def _break(self) -> None:
+        if not self.broken:
+            self.broken = True
+            self._poller.unregister(self.fd)
