@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Run them with: nox -s bench -- [GROUP ...]"""

@@ -1,0 +1,81 @@
+"""Plain ``nox`` runs lint, types, tests and docs. ``nox -l`` lists the other sessions."""
+
+
+import pathlib
+import shutil
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests", "docs"]
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+EXTRAS = ".[otel,postgres,prices,sdk]"
+
+
+def install(session, *groups):
+    session.install(EXTRAS, *nox.project.dependency_groups(PROJECT, *groups))
+
+
+def away_from_the_source(session):
+    """Change to a directory that has everything but the package, so the installed one is used."""
+    root, there = pathlib.Path.cwd(), pathlib.Path(session.create_tmp()).absolute()
+    for name in ("tests", "examples", "docs"):
+        shutil.rmtree(there / name, ignore_errors=True)
+        shutil.copytree(root / name, there / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(root / name, there)
+    session.chdir(there)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code, and check the layers."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def types(session):
+    """Run strict mypy on the source."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """Run the tests on the installed package, with warnings as errors."""
+    install(session, "test")
+    away_from_the_source(session)
+    session.run("pytest", *(session.posargs or ["-n", "3", "--dist", "loadgroup", "-q"]))
+
+
+@nox.session
+def docs(session):
+    """Build the manual in build/docs, with warnings as errors."""
+    install(session, "docs")
+    session.run("sphinx-build", "-W", "--keep-going", "-q", "-E", "docs", "build/docs")
+
+
+@nox.session
+def mutants(session):
+    """Break each guarantee in a copy of the source, and check that its test fails."""
+    install(session, "test")
+    session.run("python", "-m", "tests.mutants", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Measure beside bare trio and the peers. It needs redis-server and PostgreSQL."""
+    install(session, "test", "bench")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def real_model(session):
+    """Stop a real model from another node, and measure the error of token estimates."""
+    install(session, "test", "real-model")
+    session.run("python", "-m", "tests.benchmarks.real_model")

@@ -1,0 +1,133 @@
+"""Commands and workers."""
+
+import concurrent.futures
+import multiprocessing
+import time
+
+import trio
+
+import trioturns
+
+from .harness import interleave, record, timed
+
+TREE = "{}setsid sleep 30 & (sleep 30 &); sleep 30 & echo up; wait"
+GRACE = 0.2
+
+
+async def main():
+    async with trioturns.open_node() as node:
+        await commands()
+        await trees(node)
+        await others()
+
+
+async def bare(argv, **options):
+    await trio.run_process(argv, capture_stdout=True, capture_stderr=True, **options)
+
+
+async def commands():
+    cases = {
+        "`true`": (["true"], 200),
+        "10 MB of output": (["head", "-c", "10000000", "/dev/zero"], 3),
+    }
+    for name, (argv, times) in cases.items():
+        ours, theirs = await interleave(
+            9, *(timed(run, argv, times=times, unit=1e3) for run in (trioturns.run_command, bare))
+        )
+        record(f"warm `run_command`, {name}", "ms", ours, "`trio.run_process`", theirs, "<= 1.0x")
+
+    async def burst(run):
+        async with trio.open_nursery() as nursery:
+            for _ in range(200):
+                nursery.start_soon(run, ["sleep", "0.01"])
+
+    ours, theirs = await interleave(
+        3, *(timed(burst, run, unit=1e3) for run in (trioturns.run_command, bare))
+    )
+    record("200 commands of 10 ms at once", "ms", ours, "`trio.run_process`", theirs)
+
+
+async def trees(node):
+    async def ours(prefix):
+        up = trio.Event()
+
+        async def body():
+            async with trioturns.open_command(["sh", "-c", TREE.format(prefix)]) as command:
+                await command.read_line()
+                up.set()
+                await trio.sleep_forever()
+
+        turn = await node.start_turn(body, grace=GRACE)
+        await up.wait()
+        await trio.sleep(0.03)
+        began = time.perf_counter()
+        await node.stop_turn(turn.id)
+        return (time.perf_counter() - began - GRACE * bool(prefix)) * 1e3
+
+    async def one_process():
+        process = await trio.lowlevel.open_process(["sleep", "30"])
+        await trio.sleep(0.03)
+        began = time.perf_counter()
+        process.terminate()
+        await process.wait()
+        return (time.perf_counter() - began) * 1e3
+
+    obeys, deaf, single = await interleave(
+        15, lambda: ours(""), lambda: ours("trap '' TERM; "), one_process
+    )
+    record(
+        "stop to a tree of 4 gone, if it obeys SIGTERM",
+        "ms",
+        obeys,
+        "terminating 1 process",
+        single,
+        "<= 5",
+    )
+    record(
+        "the same past the grace, if it is deaf",
+        "ms",
+        deaf,
+        "terminating 1 process",
+        single,
+        "<= 10",
+    )
+
+
+async def others():
+    async def no_op():
+        pass
+
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+
+        async def in_pool():
+            done, token = trio.Event(), trio.lowlevel.current_trio_token()
+            pool.submit(abs, 1).add_done_callback(lambda _: token.run_sync_soon(done.set))
+            await done.wait()
+
+        calls = (
+            (trioturns.run_in_process, abs, 1),
+            (trioturns.run_in_process, trio.sleep, 0),
+            (in_pool,),
+        )
+        sync, asynchronous, theirs = await interleave(
+            7, *(timed(*call, times=200, unit=1e3) for call in calls)
+        )
+    record(
+        "warm `run_in_process`, sync function", "ms", sync, "`ProcessPoolExecutor`", theirs, "<= 1"
+    )
+    record(
+        "warm `run_in_process`, async function",
+        "ms",
+        asynchronous,
+        "`ProcessPoolExecutor`",
+        theirs,
+        "<= 1",
+    )
+    calls = (
+        (trioturns.run_in_thread, abs, 1),
+        (trioturns.run_in_asyncio, no_op),
+        (trio.to_thread.run_sync, abs, 1),
+    )
+    thread, asyncio, theirs = await interleave(7, *(timed(*call, times=500) for call in calls))
+    record("`run_in_thread`", "µs", thread, "`trio.to_thread`", theirs)
+    record("`run_in_asyncio`", "µs", asyncio, "`trio.to_thread`", theirs)
