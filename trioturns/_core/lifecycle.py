@@ -145,9 +145,12 @@ def status_of(end: BodyEnd, reason: Reason | None, committed: bool) -> Status:
     return STATUSES[end, reason is not None, committed] or Status(str(reason))
 
 
+#: The reasons that a caller may give.
+REQUESTED_REASONS: Final = {"stopped": Reason.STOPPED, "gone": Reason.GONE}
+
+
 def requested_reason(reason: str) -> Reason:
-    """Check the reason of a stop that a caller asks for."""
-    wanted = reason.strip().lower() if isinstance(reason, str) else None
-    if wanted not in ("stopped", "gone"):
-        raise ValueError("the reason for a stop must be 'stopped' or 'gone'")
-    return Reason(wanted)
+    try:
+        return REQUESTED_REASONS[reason.strip().lower()]
+    except (AttributeError, KeyError):
+        raise ValueError("the reason for a stop must be 'stopped' or 'gone'") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Final, Protocol
@@ -10,7 +11,8 @@ import attrs
 import trio
 
 from .._core.ending import Receipt, ReceiptState
-from .._core.lifecycle import Reason
+from .._core.lifecycle import REQUESTED_REASONS
+from .._core.loop import Changes
 from .._core.mailbox import snapshot
 from .._core.run import Run
 from .._relay.frames import Frame, ProtocolError
@@ -41,6 +43,9 @@ class Server:
         self._statistics = statistics
         self._standing: dict[str, dict[int, Standing]] = {}
         self._events = EventFeed(runner.bus, runner.loop)
+        self._stopped: list[tuple[Run, Route, int]] = []
+        self._more_stopped = Changes()
+        tasks.start_soon(self._report_on_stops)
         self._handlers = {
             "stop": self._stop,
             "send": self._send,
@@ -83,14 +88,25 @@ class Server:
         if run is None:
             receipt = local.late_receipt(self._runner, request["turn"], SYSTEM)
             return _send_receipt(route, number, receipt)
-        run.stop(Reason(request["reason"]), force=request["force"])
-        waiter = _Waiter(route)
-        self._keep(number, waiter)
-        self._tasks.start_soon(self._report_on, run, waiter, number)
+        run.stop(REQUESTED_REASONS[request["reason"]], force=request["force"])
+        self._stopped.append((run, route, number))
+        self._more_stopped.notify()
+
+    async def _report_on_stops(self) -> None:
+        """Reporting is kept out of the way of the stop, until the turn has heard that."""
+        while True:
+            while not self._stopped:
+                await self._more_stopped.next().wait()
+            await trio.lowlevel.checkpoint()
+            stopped, self._stopped = self._stopped, []
+            for run, route, number in stopped:
+                waiter = _Waiter(route)
+                with contextlib.suppress(ProtocolError):  # The requester's patience runs out.
+                    self._keep(number, waiter)
+                    self._tasks.start_soon(self._report_on, run, waiter, number)
 
     async def _report_on(self, run: Run, waiter: _Waiter, number: int) -> None:
         with waiter.scope:
-            await trio.lowlevel.checkpoint()  # The turn hears its stop before we answer.
             receipt = local.receipt_now(run)
             _send_receipt(waiter.route, number, receipt)
             if receipt.state is ReceiptState.STOPPING:

@@ -41,6 +41,8 @@ class GuardedStream(trio.abc.Stream):
         self._stream = stream
         self.allowance: int | None = MAX_HANDSHAKE_BYTES
         self.reads = 0
+        self._sending = False
+        self._unsent = b""
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
         data = await self._stream.receive_some(max_bytes)
@@ -54,7 +56,24 @@ class GuardedStream(trio.abc.Stream):
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self._stream.send_all(data)
+        self._sending, unsent, self._unsent = True, self._unsent, b""
+        try:
+            await self._stream.send_all(unsent + data if unsent else data)
+        finally:
+            self._sending = False
+
+    def send_at_once(self, data: bytes) -> bool | None:
+        """Write without waiting, if that can be done, and tell whether all of it went.
+
+        The rest goes with the next send. `None` means that nothing was written.
+        """
+        if self._sending or self._unsent or not isinstance(self._stream, trio.SocketStream):
+            return None
+        try:
+            self._unsent = data[os.write(self._stream.socket.fileno(), data) :]
+        except OSError:
+            return None
+        return not self._unsent
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()

@@ -8,6 +8,7 @@ from typing import Final, NoReturn, TypeAlias
 
 import trio
 import trio_websocket
+from wsproto.frame_protocol import FrameProtocol
 
 from .._core.crashes import LOGGER, describe
 from .._core.loop import Changes
@@ -40,7 +41,7 @@ class _Bucket:
 
 
 class Link:
-    """Only the writer sends frames, since a send that is cancelled corrupts the connection."""
+    """Only the writer waits to send, since a send that is cancelled corrupts the connection."""
 
     def __init__(
         self,
@@ -66,6 +67,8 @@ class Link:
         self._lingering: trio.CancelScope | None = None
         self._idle = True
         self._went_idle = Changes()
+        self._framer = FrameProtocol(client=socket.is_client, extensions=[])
+        self._direct_at = 0.0
         self._life = trio.CancelScope()
         self._goodbye: trio.Event | None = None
 
@@ -80,6 +83,19 @@ class Link:
             self._lingering.cancel()
         self._idle = False
         self._work.notify()
+
+    def send_first(self, text: str) -> None:
+        """Send a stop. On a quiet link it need not wait for the writer to be scheduled.
+
+        That is safe from any task, since nothing here can be cancelled.
+        """
+        now = trio.current_time()
+        if self._urgent or self._goodbye or self.closed or now < self._direct_at:
+            return self.send(text)
+        self._direct_at = now + 0.002  # A burst of stops is better sent in batches.
+        whole = self._stream.send_at_once(bytes(self._framer.send_data(frames.message([text]))))
+        if not whole:
+            self.send(text if whole is None else '{"type":"padding"}')
 
     def offer(self, source: Source) -> None:
         self._sources[source] = None

@@ -30,7 +30,14 @@ class Route(NamedTuple):
         return frame
 
     def send(self, frame: Frame) -> None:
-        self.link.send(frames.encode(self.address(frame)), bulk=frame["type"] in _BULK)
+        _put(self.link, frame["type"], frames.encode(self.address(frame)))
+
+
+def _put(link: Link, kind: str, text: str) -> None:
+    if kind == "stop":
+        link.send_first(text)
+    else:
+        link.send(text, bulk=kind in _BULK)
 
 
 class Handler(Protocol):
@@ -119,7 +126,7 @@ class Mesh:
             text = frames.encode(onward | {"from": link.peer.node})
             if len(text) > frames.MAX_MESSAGE_SIZE - 2 * BATCH_BYTES:
                 raise ProtocolError("a frame was too large to pass on")
-            self.links[to][-1].send(text, bulk=kind in _BULK)
+            _put(self.links[to][-1], kind, text)
 
     def _note_peers(self, link: Link, down: set[str], up: list[str]) -> None:
         link.introduced = True

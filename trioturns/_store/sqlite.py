@@ -40,7 +40,11 @@ class Sqlite(Database):
 
     @classmethod
     def _rows(cls, columns: list[list[str]]) -> str:
-        fields = (f"json_extract(value, '$[{n}]') AS {name}" for n, (name, _) in enumerate(columns))
+        # Without its type, a column would not be matched against all of an index.
+        fields = (
+            f"CAST(json_extract(value, '$[{n}]') AS {kind}) AS {name}"
+            for n, (name, kind) in enumerate(columns)
+        )
         return f"(SELECT {', '.join(fields)} FROM json_each(?))"  # noqa: S608
 
     def _execute(self, statement: str, parameters: list[object]) -> list[Row]:
