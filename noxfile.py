@@ -1,6 +1,5 @@
 """Plain ``nox`` runs lint, types, tests and docs. ``nox -l`` lists the other sessions."""
 
-
 import pathlib
 import shutil
 

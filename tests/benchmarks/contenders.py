@@ -8,6 +8,7 @@ and "flood" (it prints no-op jobs per second).
 import asyncio
 import json
 import os
+import random
 import sys
 import time
 
@@ -41,13 +42,11 @@ async def trioturns_worker(settings):
             say(time.monotonic())
 
     async def talk(count, pause):
-        await trio.sleep(
-            1 + pause * hash(trioturns.current_turn().id) / 2**64 % pause if pause else 0
-        )
+        start = trio.current_time() + random.uniform(0, pause)  # Each keeps its own beat.
         for number in range(count):
             trioturns.emit(f"word {number} ")
             if pause or number % 100 == 0:
-                await trio.sleep(pause)
+                await trio.sleep_until(start + number * pause)
 
     relay = trioturns.Relay(secret=SECRET, listen=f"127.0.0.1:{settings['port']}")
     async with trioturns.open_node(relay=relay, store=settings.get("store")) as node:

@@ -1,8 +1,6 @@
 """Measuring contenders in turn, so that each sees the same machine."""
 
 import gc
-import os
-import pathlib
 import statistics
 import time
 
@@ -81,8 +79,5 @@ def percentile(samples, share):
 
 
 def cpu_seconds(pid):
-    threads = pathlib.Path(f"/proc/{pid}/task").glob("*/schedstat")
-    if found := [int(path.read_text().split()[0]) for path in threads]:
-        return sum(found) / 1e9
-    fields = pathlib.Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """The CPU time of another process, threads that have ended included."""
+    return time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid(3) gives on Linux.

@@ -57,7 +57,7 @@ async def streams(ours, bare):
     await ours.requester.stdin.send_all(b"watch\n")
     await trio.sleep(3)
     first, began = await events_seen()
-    mine, theirs = await latencies(200, ours, bare)
+    mine, theirs = await latencies(500, ours, bare)
     last, ended = await events_seen()
     name = f"remote stop, p99, while 1,000 turns stream {(last - first) / (ended - began):,.0f} events/s"
     record(
