@@ -71,6 +71,8 @@ def bench(session):
     """Measure beside bare trio and the peers. It needs redis-server and PostgreSQL."""
     install(session, "test", "bench")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
+    if not session.posargs:  # Only a whole run is published.
+        session.run("python", "-m", "tests.benchmarks.publish")
 
 
 @nox.session
