@@ -116,3 +116,16 @@ async def test_a_caller_cancelled_by_an_interrupt_leaves_its_turn_as_shutdown(
             nursery.start_soon(node.run_turn, forever)
             await (interrupt() if where == "the block" else node.run_turn(interrupt))
     assert {ending.status for ending in ended} == {"shutdown"}
+
+
+async def test_a_turn_that_never_started_says_why():
+    async with trioturns.open_node(lanes={"one": 1}) as node:
+        await node.start_turn(trio.sleep_forever, lane="one")
+        stopped = await node.start_turn(trio.sleep_forever, lane="one")
+        left = await node.start_turn(trio.sleep_forever, lane="one")
+        stopped.stop()
+    endings = [await turn.wait() for turn in (stopped, left)]
+    assert [(ending.status, ending.reason) for ending in endings] == [
+        ("never_started", "stopped"),
+        ("never_started", "shutdown"),
+    ]

@@ -4,6 +4,7 @@ import pytest
 import trio
 
 import trioturns
+import trioturns.lowlevel
 from tests.helpers import begin, deaf, forever, nothing
 from trioturns import commit, defer, finalizer, must_finish
 
@@ -285,3 +286,21 @@ async def test_a_tasks_shared_write_is_bounded_once_the_body_is_over(node, autoj
         (await (await node.start_turn(body, timeout=None)).wait()).status,
         trio.current_time(),
     ) == ("failed", 6)
+
+
+@pytest.mark.parametrize("stop_mode", ["cancel", "ask"])
+async def test_a_step_that_is_not_worth_finishing_is_cut_as_usual(node, stop_mode, autojump_clock):
+    async def body():
+        with trioturns.lowlevel.finish_if_stopped(lambda: False):
+            try:
+                await forever()
+            finally:
+                with pytest.raises(trioturns.Stopped), must_finish():
+                    pass
+
+    turn = await begin(node, body, stop_mode=stop_mode, grace=2)
+    stopped_at = trio.current_time()
+    turn.stop()
+    ending = await turn.wait()
+    assert (ending.status, ending.crash) == ("stopped", None)
+    assert trio.current_time() - stopped_at == (2 if stop_mode == "ask" else 0)

@@ -198,3 +198,20 @@ async def test_stop_on_ends_the_pulling(node, autojump_clock):
         source.stop()
         assert [ending.status async for _, ending in results] == ["completed", "stopped"]
     assert next(rows) == 3
+
+
+async def test_rows_are_pulled_as_soon_as_those_before_them_get_their_keys(autojump_clock):
+    began = {}
+
+    async def work(row):
+        began[row] = trio.current_time()
+        await trio.sleep(100)
+
+    async with trioturns.open_node(lanes={"wide": 200}) as node:
+        for row in range(100):
+            await node.start_turn(trio.sleep, 1, keys=[str(row)])
+        rows = node.intake(
+            work, range(150), lane="wide", keys=lambda row: [str(row)], if_busy="queue"
+        )
+        await collect(rows)
+    assert began[149] <= began[0]

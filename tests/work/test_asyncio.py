@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import trioturns
-from trioturns import git, http, run_in_asyncio
+from trioturns import git, http, lowlevel, run_in_asyncio
 from trioturns.testing import Answer, ScriptedModel
 
 
@@ -257,3 +257,30 @@ async def test_cancelling_all_tasks_hangs_no_turn_and_own_pools_are_waited_for(n
     with concurrent.futures.ThreadPoolExecutor() as pool:
         await node.run_turn(run_in_asyncio, tidy, pool)
         assert (log, (await bystander.wait()).status) == (["thread"], "failed")
+
+
+async def test_a_step_keeps_its_limit_when_a_helper_outlasts_it(node):
+    async def late():
+        with trio.CancelScope(shield=True):
+            await trio.sleep(0.2)
+
+    async def guest():
+        with trioturns.finalizer(0.05):
+            await lowlevel.run_on_node(late)
+            await asyncio.Event().wait()
+
+    ending = await (await node.start_turn(run_in_asyncio, guest)).wait()
+    assert ending.finalizer_failures == ("TooSlowError after 0.05 s",)
+
+
+async def test_finish_if_stopped_lets_an_ordinary_cancellation_through(node):
+    async def guest():
+        with lowlevel.finish_if_stopped(timeout=3600):
+            await asyncio.Event().wait()
+
+    async def body():
+        with trio.move_on_after(0.1):
+            await run_in_asyncio(guest)
+        return "went on"
+
+    assert await node.run_turn(body) == "went on"

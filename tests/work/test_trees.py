@@ -313,3 +313,22 @@ async def test_it_all_works_as_an_unprivileged_user(tree):
             finally:
                 process.kill()
         await eventually(lambda: not tree.pids())
+
+
+async def test_a_task_that_waits_for_a_command_does_not_disturb_its_end(node):
+    async def body():
+        async with trioturns.open_command(sh("trap '' TERM; echo up; sleep 60")) as command:
+            trioturns.current_turn().nursery.start_soon(command.wait)
+            await command.read_line()
+            await trio.sleep(0.02)
+        return alive(command.pid)
+
+    assert await node.run_turn(body, grace=0.2) is False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can find a pipe's writers")
+async def test_a_keeper_that_is_killed_at_once_leaves_no_writer_behind(tmp_path):
+    for _ in range(5):
+        with pytest.raises(trioturns.KeeperDied):
+            await run_command(sh("setsid sleep 20 & echo $! > pid; kill -9 $PPID"), cwd=tmp_path)
+        assert not alive(int((tmp_path / "pid").read_text()))

@@ -10,7 +10,7 @@ import attrs
 import outcome as outcomes
 
 from .calls import Call, total_cost
-from .lifecycle import Choice, Notice, Status
+from .lifecycle import Choice, Notice, Reason, Status
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -38,6 +38,8 @@ class Ending(Generic[T_co]):
     keys: tuple[str, ...] = attrs.field(repr=False)
     owner: str | None = attrs.field(repr=False)
     tags: Mapping[str, str] = attrs.field(repr=False)
+    #: The reason of the stop that ended it. This tells why a turn was ``never_started``.
+    reason: Reason | None = None
     #: A `commit` block was left cleanly.
     committed: bool = False
     #: After the stop, a process of the turn needed SIGKILL.

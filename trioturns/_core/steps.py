@@ -30,6 +30,7 @@ class Step(Region):
         "_loop",
         "_overdue",
         "_timer",
+        "_worth_it",
         "cleanup",
         "only_if",
         "timeout",
@@ -48,6 +49,7 @@ class Step(Region):
         self._closed = self._holding = False
         self._link: tuple[StopSignal, object] | None = None
         self._timer: Timer | None = None
+        self._worth_it: bool | None = None
 
     @property
     def loop(self) -> Loop | None:
@@ -59,7 +61,7 @@ class Step(Region):
 
     @property
     def protected(self) -> bool:
-        return True
+        return not self._waived
 
     @property
     def finalizing(self) -> bool:
@@ -67,9 +69,16 @@ class Step(Region):
 
     @property
     def closed(self) -> bool:
-        return self._closed
+        return self._closed or self._waived
+
+    @property
+    def _waived(self) -> bool:
+        """Whether the step turned out not to be worth finishing, and so is ordinary code."""
+        return self.only_if is not None and self.signal.stopped and not self.wants_shield()
 
     def check(self) -> None:
+        if self._waived:
+            self.parent.check()
         if self._overdue.stopped:
             raise self.stop_error()
 
@@ -77,7 +86,11 @@ class Step(Region):
         return Stopped(self.signal.reason or Reason.DEADLINE)
 
     def wants_shield(self) -> bool:
-        return self.only_if is None or self.only_if()
+        if self.only_if is None:
+            return True
+        if self._worth_it is None:  # A guest's signal also fires for an ordinary cancellation.
+            self._worth_it = self.root.signal.stopped and self.only_if()
+        return self._worth_it
 
     def cover_current_task(self) -> None:
         if trio.lowlevel.in_trio_task():
@@ -95,7 +108,7 @@ class Step(Region):
         elif parent.protected:
             self._link = parent.overdue, parent.overdue._listen(self._expire)
         else:
-            self._link = parent.signal, parent.signal._listen(self.start_limit)
+            self._link = parent.signal, parent.signal._listen(self._at_stop)
 
     def mirror(self) -> None:
         """Open a step whose limit another process keeps."""
@@ -109,6 +122,12 @@ class Step(Region):
         if self._loop is not None:
             self._loop.cancel(self._timer)
         self._let_go()
+
+    def _at_stop(self) -> None:
+        self.start_limit()
+        if not self.wants_shield():
+            self._link = self.parent.overdue, self.parent.overdue._listen(self._expire)
+            self._let_go()
 
     def start_limit(self) -> None:
         nested = self.parent.protected and not self.cleanup

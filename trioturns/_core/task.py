@@ -205,7 +205,7 @@ def _ending(
     committed = ledger is not None and ledger.committed
     status = status_of(end, reason, committed)
     notice = NOTICES.get((status, committed))
-    head = run.id, status, notice, options.keys, options.owner, options.tags
+    head = run.id, status, notice, options.keys, options.owner, options.tags, reason
     crash = None if error is None else describe(error)
     if ledger is None:
         return Ending(*head, crash=crash, value=value, error=error)

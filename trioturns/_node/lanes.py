@@ -116,7 +116,7 @@ class Gate:
             self._admit(run)
         else:
             self._waiting[run] = None
-            self.changes.notify()
+        self.changes.notify()
 
     def grant(self, run: Run) -> None:
         if run in self._waiting:

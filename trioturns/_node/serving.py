@@ -70,6 +70,7 @@ class Server:
         self.end(node, number)
         requests = self._standing.setdefault(node, {})
         if len(requests) >= MAX_STANDING_REQUESTS:
+            standing.close()
             raise ProtocolError("the peer has too many open requests")
         requests[number] = standing
 

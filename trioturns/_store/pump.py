@@ -170,7 +170,7 @@ class Pump:
         self._deliver(news, began)
 
     def _cut_connection(self) -> None:
-        self._round_limit *= 2
+        self._round_limit = min(self._round_limit * 2, ROUND_LIMIT * 8)
         self._connection.interrupt()
 
     async def _round(self, *, leaving: bool = False) -> StoreFault | None:

@@ -95,6 +95,7 @@ def _endings(database: Database, turn_ids: list[str]) -> list[Ending[Any]]:
             tuple(json.loads(keys)),
             owner,
             types.MappingProxyType(json.loads(tags)),
+            reason=Reason.LOST if status in (Status.LOST, Status.NEVER_STARTED) else None,
             committed=bool(committed),
             calls=tuple(calls.get(turn_id, ())),
         )

@@ -34,7 +34,7 @@ OFFSPRING: contextvars.ContextVar[Offspring] = contextvars.ContextVar("trioturns
 class Task(asyncio.Task[Any]):
     """A task that holds cancels back while it is in a protected step."""
 
-    _steps = _held = 0
+    _steps = _held = _cuts = 0
     _message: object = None
 
     def cancel(self, msg: object = None) -> bool:
@@ -61,16 +61,27 @@ class Task(asyncio.Task[Any]):
             self.get_loop().call_soon(self._replay)
 
     def cut_step(self) -> bool:
-        return super().cancel()
+        sent = super().cancel()
+        self._cuts += sent
+        return sent
 
     def forget_cut(self) -> None:
+        self._cuts -= 1
         super().uncancel()
 
     def cancel_again(self, caught: asyncio.CancelledError) -> None:
         """Have a cancel that was caught land at the next await that is not protected."""
+        if self._cuts:  # It was a step's own limit, which the step must not hold back.
+            self.get_loop().call_soon(self._cut_again)
+            return
         super().uncancel()
         self._held, self._message = self._held + 1, next(iter(caught.args), None)
         self.get_loop().call_soon(self._replay)
+
+    def _cut_again(self) -> None:
+        if self._cuts:
+            super().uncancel()
+            super().cancel()
 
     def _replay(self) -> None:
         while self._held and not self._steps:

@@ -33,14 +33,13 @@ class Result(NamedTuple):
 class Job:
     """Whoever starts a job must await `finish`, or `wait` to its end."""
 
-    def __init__(self, pool: KeeperPool, keeper: Keeper, spec: Spec, own_output: bool) -> None:
-        self._own_output = own_output
+    def __init__(self, pool: KeeperPool, keeper: Keeper, spec: Spec, pipes: list[int]) -> None:
         self.pid: int | None = None
         self.result: Result | None = None
         self._pool = pool
         self._keeper: Keeper | None = keeper
         self._spec = spec
-        self._pipes: list[int] = []
+        self._pipes = pipes
         self._output: tuple[list[bytes], list[bytes]] = [], []  # Of stderr, and of stdout.
         self._error: Exception | None = None
         self._grace_given = math.inf
@@ -69,6 +68,7 @@ class Job:
         try:
             check()
             with descriptors() as fds:
+                pipes = [os.fstat(fd).st_ino for fd in fds[1:3]] if fds else keeper.pipes
                 posted = True
                 whole = keeper.wire.post(marshal.dumps(request), fds or ())
             if not whole:
@@ -78,7 +78,7 @@ class Job:
             if isinstance(error, ConnectionError):
                 raise KeeperDied("the command's keeper was killed before it began") from None
             raise
-        return cls(pool, keeper, spec, own_output)
+        return cls(pool, keeper, spec, pipes if own_output else [])
 
     @property
     def kept(self) -> bool:
@@ -132,9 +132,9 @@ class Job:
             return await self._sweep(keeper)
         kind, *fields = message
         if kind == "started":
-            self.pid, self._pipes = fields[0], fields[1] if self._own_output else []
+            self.pid = fields[0]
             return
-        self._keeper = None
+        self._keeper, keeper.pipes = None, fields.pop(0)
         if kind == "failed":
             number, culprit = fields
             name = self._spec.args[0] if culprit == "program" else self._spec.given_cwd or "."

@@ -71,6 +71,8 @@ class Keeper:
         self.wire = Wire(ours)
         self.traits = traits()
         self.portable = PORTABLE
+        #: The inodes of the pipes that will carry the next command's output.
+        self.pipes: list[int] = []
 
     async def receive(self) -> tuple[Any, ...]:
         message: tuple[Any, ...] = marshal.loads(await self.wire.receive())  # noqa: S302
@@ -119,7 +121,7 @@ class KeeperPool:
     async def _start(self) -> Keeper:
         keeper = Keeper()
         try:
-            await keeper.receive()
+            _, keeper.pipes = await keeper.receive()
         except BaseException as error:
             keeper.retire()
             if isinstance(error, ConnectionError):

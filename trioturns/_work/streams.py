@@ -63,6 +63,7 @@ class RunningCommand:
         stdin: trio.abc.SendStream,
         stdout: trio.abc.ReceiveStream,
         stderr: _Backlog,
+        over: trio.Event,
     ) -> None:
         #: Signal it only through the block: once it has exited, its number can be reused.
         self.pid = pid
@@ -75,7 +76,7 @@ class RunningCommand:
         self._backlog = stderr
         self._job = job
         self._partial_line = bytearray()
-        self._over = trio.Event()
+        self._over = over
 
     def __repr__(self) -> str:
         return f"<RunningCommand pid={self.pid} returncode={self.returncode}>"
@@ -114,11 +115,9 @@ class RunningCommand:
         return (await self._job.wait()).returncode
 
     async def _follow(self) -> None:
-        try:
-            with contextlib.suppress(KeeperDied):  # `wait` raises it.
-                await self._job.wait()
-        finally:
-            self._over.set()
+        with contextlib.suppress(KeeperDied):  # `wait` raises it.
+            await self._job.wait()
+        self._over.set()
 
 
 @contextlib.asynccontextmanager
@@ -139,6 +138,7 @@ async def open_command(
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError("open_command gives trio streams: from asyncio, use run_command")
     pipes: list[trio.lowlevel.FdStream] = []
+    over = trio.Event()  # Until it is set, only the block may listen to the keeper.
 
     @contextlib.contextmanager
     def make_pipes() -> Iterator[list[int]]:
@@ -156,7 +156,7 @@ async def open_command(
         async with open_services() as readers, supervised(spec, descriptors=make_pipes) as job:
             stdin, stdout, stderr = pipes
             readers.start_soon(backlog.fill_from, stderr)
-            command = RunningCommand(job, await job.wait_started(), stdin, stdout, backlog)
+            command = RunningCommand(job, await job.wait_started(), stdin, stdout, backlog, over)
             try:
                 async with open_services() as follower:
                     follower.start_soon(command._follow)
@@ -165,6 +165,7 @@ async def open_command(
                 stdin.close()
                 readers.start_soon(_discard, stdout)
     finally:
+        over.set()
         for pipe in pipes:
             pipe.close()
     await job.wait()  # It raises if the keeper was killed.

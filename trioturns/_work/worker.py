@@ -169,7 +169,7 @@ class _RemoteTurn(Root):
         return now + self.signal._deadline - time.monotonic()
 
     def check(self) -> None:
-        if self.cancellation.stopped or (self.signal.stopped and not self.protected):
+        if self.cancellation.stopped or (not self.protected and self.signal.stopped):
             raise Stopped(self.signal.reason or Reason.STOPPED)
 
     # Requests

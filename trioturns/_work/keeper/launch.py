@@ -52,6 +52,7 @@ class Capture:
         self._channel = channel
         (their_in, self._in), (out, their_out), (err, their_err) = os.pipe(), os.pipe(), os.pipe()
         self.their_ends = [their_in, their_out, their_err]
+        self.inodes = [os.fstat(out).st_ino, os.fstat(err).st_ino]
         self.truncated = False
         self._stdout = out
         self._room = {out: 0, err: 0}

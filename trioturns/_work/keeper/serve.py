@@ -28,7 +28,8 @@ class Keeper:
         self._channel = Channel(fd, self._poller)
         self._requests: list[tuple[Any, ...]] = []
         self._capture: Capture | None = None
-        self._spare: Capture | None = None
+        #: The next command's pipes. The application knows them in advance, in case we die.
+        self._spare = Capture(self._poller, self._channel)
         self._leaving = self._orphaned = False
         self._terminated_at = self._kill_at = math.inf
         self._grace = self._quiet_until = 0.0
@@ -49,14 +50,12 @@ class Keeper:
                 self._poller.register(self._pidfd, select.POLLIN)
 
     def serve(self) -> None:
-        self._channel.queue("ready")
+        self._channel.queue("ready", self._spare.inodes)
         while not self._leaving or (self._channel.unsent and not self._orphaned):
             if self._requests and not self._leaving:
                 self._run(*self._requests.pop(0))
             else:
                 self._channel.flush()
-                if self._spare is None:  # While the application reads the last result.
-                    self._spare = Capture(self._poller, self._channel)
                 self._wait(0 if self._leaving and not self._channel.unsent else math.inf)
 
     def _run(
@@ -72,28 +71,30 @@ class Keeper:
         fds, channel.fds = channel.fds, []
         capture = None
         if not fds:
-            capture, self._spare = self._spare or Capture(self._poller, channel), None
+            capture = self._spare
             capture.begin(stdin, max_output)
         self._capture, fds = capture, fds if capture is None else capture.their_ends
         try:
             try:
                 tree = self._tree_type(spawn(argv, env, cwd, fds))
-                pipes = [os.fstat(fd).st_ino for fd in fds[1:3]]
             finally:
                 for fd in fds:
                     os.close(fd)
-            channel.queue("started", tree.leader, pipes)
+                if capture is not None:
+                    self._spare = Capture(self._poller, channel)
+            channel.queue("started", tree.leader)
             # For most commands the application then needs to wake up only once.
             self._quiet_until = 0.0 if capture is None else time.monotonic() + 0.002
             self._see_out(tree)
         except LaunchError as error:
-            return channel.queue("failed", *error.args)
+            return channel.queue("failed", self._spare.inodes, *error.args)
         finally:
             self._capture, self._quiet_until = None, 0.0
             if capture is not None:
                 capture.finish()
         truncated = capture is not None and capture.truncated
-        channel.queue("done", tree.returncode, truncated, tree.killed, not self._leaving)
+        facts = tree.returncode, truncated, tree.killed, not self._leaving
+        channel.queue("done", self._spare.inodes, *facts)
 
     def _see_out(self, tree: Tree) -> None:
         """Return when no process of the tree is left."""
@@ -123,6 +124,8 @@ class Keeper:
             timeout = min(timeout, quiet)
         elif channel.unsent:
             channel.flush()
+        if channel.broken and not self._orphaned:
+            timeout = 0
         for fd, _ in self._poller.poll(max(0, min(timeout, self._check_every)) * 1000):
             if fd == channel.fd:
                 self._obey(channel.receive())
