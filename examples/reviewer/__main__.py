@@ -29,7 +29,12 @@ STYLES = {"approve": "green", "reject": "red"}
 @click.option("--base-url", help="An OpenAI-compatible server. Its key is MODEL_API_KEY.")
 @click.option("--model", "name", help="The model there. With neither, a stand-in is used.")
 @click.option("--price", nargs=2, type=float, metavar="IN OUT", help="For a million tokens.")
-@click.option("--timeout", type=click.FloatRange(0), default=300, help="Seconds for each attempt.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=300,
+    help="Seconds for each attempt. A check gets half of that.",
+)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="reviews")
 def main(repo, commits, checks, base_url, name, price, timeout, out):
     """Review the last commits of REPO, and write a verdict for each. A rerun skips those done."""
@@ -45,7 +50,7 @@ def main(repo, commits, checks, base_url, name, price, timeout, out):
         commands = tuple(tuple(shlex.split(check)) for check in checks if check.strip())
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    reviewer = Reviewer(repo, model, commands, timeout / 2, out)
+    reviewer = Reviewer(repo, model, base_url, commands, timeout / 2, out)
     try:
         # So that Ctrl-C can't land in the middle of a write.
         code = trio.run(
@@ -59,6 +64,8 @@ def main(repo, commits, checks, base_url, name, price, timeout, out):
     except KeyboardInterrupt:
         click.echo("Interrupted. Run it again to review the rest.")
         code = 130
+    except (OSError, trioturns.StoreUnavailable) as error:
+        raise click.ClickException(str(error)) from None
     raise SystemExit(code)
 
 
@@ -105,10 +112,15 @@ async def review_all(reviewer, how_many, prices, timeout):
 
 
 def line(commit, outcome, ending, subject):
-    why = f"  ({ending.outcome.error})" if ending.status == "failed" else ""
+    why = ""
+    if ending.status == "failed":
+        why = f"  ({ending.outcome.error})"
+    elif ending.status == "completed":
+        failed = [check["command"] for check in ending.unwrap()["checks"] if not check["passed"]]
+        why = "".join(f"  (failed: {command})" for command in failed)
     text = "".join(c if c.isprintable() else "?" for c in subject + why)
     return Text.assemble(
-        (commit[:8], "dim"), " ", (f"{outcome:9}", STYLES.get(outcome, "yellow")), text
+        (commit[:8], "dim"), " ", (f"{outcome:9}", STYLES.get(outcome, "yellow")), " ", text
     )
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shlex
-import subprocess
 from pathlib import Path
 
 import attrs
@@ -20,13 +19,14 @@ MAX_DIFF = 12_000
 class Reviewer:
     repo: Path
     model: Model
+    base_url: str | None
     checks: tuple[tuple[str, ...], ...]
     check_timeout: float
     out: Path
 
     def verdict_file(self, commit):
-        """The verdicts are the cache too, so another model or check means another file."""
-        settings = json.dumps([self.model.name, self.checks]).encode()
+        """The verdicts are the cache too, so another server, model or check means another file."""
+        settings = json.dumps([self.base_url, self.model.name, self.checks]).encode()
         return self.out / f"{commit}.{hashlib.sha256(settings).hexdigest()[:8]}.json"
 
     async def review(self, commit):
@@ -53,16 +53,9 @@ class Reviewer:
         return verdict
 
     async def _check(self, argv, tree):
-        try:
-            done = await trioturns.run_command(
-                argv, cwd=tree, check=False, timeout=self.check_timeout
-            )
-            passed, output = (
-                done.returncode == 0,
-                (done.stdout + done.stderr).decode(errors="replace"),
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:  # An old commit may lack the script.
-            passed, output = False, str(error)
+        """A check that can't start or times out says nothing of the commit, so it raises."""
+        done = await trioturns.run_command(argv, cwd=tree, check=False, timeout=self.check_timeout)
+        passed, output = done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
         return {"command": shlex.join(argv), "passed": passed, "output": output[-1000:]}
 
 

@@ -32,6 +32,7 @@ async def test_checks_decide_and_a_second_run_skips_what_is_done(history, temp, 
         said = await run.rest()
     assert (run.process.returncode, verdicts(tmp_path / "out")) == (0, ["approve"] * 7 + ["reject"])
     assert re.search(r"reject +Write \?\[31m\[bold\]version 3", said) and "\x1b" not in said
+    assert "(failed: grep" in said
     assert re.search(r"8 model calls, [\d,]+ tokens in, \d+ out; cost 0\.\d+", said)
     async with reviewer(history, tmp_path / "out", *check) as run:
         assert "0 to review, 8 already done" in await run.rest()
@@ -50,7 +51,7 @@ async def test_a_failed_review_is_retried(repo, temp, tmp_path):
 
 async def test_ctrl_c_leaves_nothing_and_the_next_run_does_the_rest(history, temp, tmp_path):
     server, out, pids = (
-        ScriptedModel("APPROVE", "APPROVE", Answer(delay=math.inf)),
+        ScriptedModel("APPROVE", "APPROVE", *[Answer(delay=math.inf)] * 3, "APPROVE"),
         tmp_path / "out",
         tmp_path / "pids",
     )
@@ -62,16 +63,17 @@ async def test_ctrl_c_leaves_nothing_and_the_next_run_does_the_rest(history, tem
             await eventually(lambda: pids.exists() and pids.read_text() and len(verdicts(out)) == 2)
             await run.ctrl_c()
             said = await run.rest()
-    assert (run.process.returncode, len(server.requests), "5 model calls" in said) == (130, 5, True)
-    assert sorted(path.suffix for path in out.iterdir()) == [".db", ".json", ".json"]
-    assert (list(temp.iterdir()), alive(int(pids.read_text()))) == ([], False)
-    assert len(sh_git(history, "worktree", "list").splitlines()) == 1
-    (tmp_path / "go").touch()
-    async with (
-        ScriptedModel("APPROVE").serve() as url,
-        reviewer(history, out, "--base-url", url, *options[2:]) as run,
-    ):
-        assert "6 to review, 2 already done" in await run.rest()
+        assert (run.process.returncode, len(server.requests), "5 model calls" in said) == (
+            130,
+            5,
+            True,
+        )
+        assert sorted(path.suffix for path in out.iterdir()) == [".db", ".json", ".json"]
+        assert (list(temp.iterdir()), alive(int(pids.read_text()))) == ([], False)
+        assert len(sh_git(history, "worktree", "list").splitlines()) == 1
+        (tmp_path / "go").touch()
+        async with reviewer(history, out, *options) as run:
+            assert "6 to review, 2 already done" in await run.rest()
     assert len(verdicts(out)) == 8
 
 
@@ -79,3 +81,20 @@ async def test_a_folder_that_is_no_repository(temp, tmp_path):
     async with reviewer(temp, tmp_path / "out") as run:
         assert "not a git repository" in await run.rest()
     assert (run.process.returncode, (tmp_path / "out").exists()) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("check", "why"), [("./absent", "No such file"), ("sleep 40", "timed out")]
+)
+async def test_a_check_that_gives_no_result_leaves_no_verdict(repo, temp, tmp_path, check, why):
+    async with reviewer(repo, tmp_path / "out", "--check", check, "--timeout", 3) as run:
+        assert why in " ".join((await run.rest()).split())
+    assert (run.process.returncode, verdicts(tmp_path / "out")) == (1, [])
+
+
+@pytest.mark.parametrize("out", [".", "turns.db/below"])
+async def test_an_unusable_out_is_one_line(repo, temp, tmp_path, out):
+    (tmp_path / "turns.db").write_text("This is no database. " * 100)
+    async with reviewer(repo, tmp_path / out) as run:
+        said = await run.rest()
+    assert (run.process.returncode, "Error: " in said, "Traceback" in said) == (1, True, False)
