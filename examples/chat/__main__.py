@@ -14,6 +14,8 @@ import sys
 import click
 import trio
 
+RETRY_DELAY = 1
+
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.option("--port", type=click.IntRange(0, 65535), default=8000)
@@ -30,7 +32,11 @@ import trio
     "--lease", type=click.FloatRange(1), default=10, help="Until a worker counts as dead."
 )
 def main(port, workers, **settings):
-    """Serve a chat on 127.0.0.1. SIGHUP restarts the workers, and no answer is lost."""
+    """Serve a chat on 127.0.0.1. SIGHUP restarts the workers.
+
+    Answers under way then get --drain seconds to finish. One that does not, or that was still
+    queued, leaves a notice in its chat.
+    """
     if (settings["base_url"] is None) != (settings["model"] is None):
         raise click.UsageError("--base-url and --model go together")
     try:
@@ -70,7 +76,16 @@ class Supervisor:
             self._serving.discard(process)
             await process.stdin.aclose()  # That is its cue to drain, as is our own death.
 
-    async def _keep_one_running(self, task_status=trio.TASK_STATUS_IGNORED):
+    async def _replace(self):
+        while self._settings is not None:
+            if await self._nursery.start(self._keep_one_running):
+                return
+            await trio.sleep(RETRY_DELAY)
+
+    async def _keep_one_running(self, task_status):
+        if self._settings is None:
+            task_status.started(False)
+            return
         process = await trio.lowlevel.open_process(
             [sys.executable, "-m", f"{__package__}.worker"],
             stdin=subprocess.PIPE,
@@ -89,7 +104,7 @@ class Supervisor:
             await process.wait()
         if process in self._serving and self._settings is not None:
             self._serving.remove(process)
-            self._nursery.start_soon(self._keep_one_running)
+            self._nursery.start_soon(self._replace)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,18 @@ NOTICES = {
     "over_budget": "This answer would pass your daily budget.",
     "interrupted": "The answer was interrupted. Please ask again.",
 }
+# A turn that never started has no notice of its own, but here a question is waiting for it.
+# The other reasons are the user's own doing.
+NEVER_STARTED = {
+    "deadline": "deadline",
+    "over_budget": "over_budget",
+    "shutdown": "interrupted",
+    "lost": "interrupted",
+}
+
+
+class NoSuchChat(LookupError):
+    pass
 
 
 def now():
@@ -67,13 +79,16 @@ class Chats:
         """If an answer is under way, ``if_busy`` is "queue", "replace" or "steer"."""
         if if_busy == "steer":
             for turn in (await self.node.turns(key=f"chat:{chat}"))[:1]:
-                if await self.node.send(turn.id, text, by=owner):
-                    return await self._add(chat, turn.tags["thread"], "user", text)
+                steer = {"id": f"steer {turn.tags['thread']} {uuid.uuid4().hex}", "text": text}
+                if await self.node.send(turn.id, steer, by=owner):
+                    await self._add(chat, turn.tags["thread"], "user", text, steer["id"])
+                    return
         thread = now()
         async with self._prepare(
             owner, chat, thread, "replace" if if_busy == "replace" else "queue"
         ):
-            await self._add(chat, thread, "user", text)  # If this fails, no answer begins.
+            if not await self._add(chat, thread, "user", text):
+                raise NoSuchChat  # It was just deleted. If this block raises, no answer begins.
 
     async def delete(self, owner, chat):
         await self.database.run("DELETE FROM chats WHERE id = ?", chat)
@@ -82,12 +97,27 @@ class Chats:
     async def on_end(self, ending):
         """This runs at least once for each turn, here or on a survivor, so it is idempotent."""
         chat, thread = ending.tags["chat"], ending.tags["thread"]
-        if ending.notice is not None:
-            await self._add(
-                chat, thread, "notice", NOTICES[ending.notice], f"{ending.turn_id} notice"
-            )
+        notice = ending.notice
+        if ending.status == "never_started":
+            notice = NEVER_STARTED.get(ending.reason)
         elif ending.unread and ending.status == "completed":  # They came too late to steer.
-            async with self._prepare(ending.owner, chat, thread + 1, "queue"):
+            thread += 1
+            try:
+                await self._follow_up(ending.owner, chat, thread, ending.unread)
+            except trioturns.OverBudget:
+                notice = "over_budget"
+            except trioturns.Refused:
+                notice = "interrupted"
+        if notice is not None:
+            await self._add(chat, thread, "notice", NOTICES[notice], f"{ending.turn_id} notice")
+
+    async def _follow_up(self, owner, chat, thread, steers):
+        """Move the steers to a thread of their own, and answer that, unless this has been done."""
+        moved = [
+            await self._add(chat, thread, "user", steer["text"], steer["id"]) for steer in steers
+        ]
+        if any(moved):
+            async with self._prepare(owner, chat, thread, "queue"):
                 pass
 
     def _prepare(self, owner, chat, thread, if_busy):
@@ -104,11 +134,12 @@ class Chats:
         )
 
     async def _answer(self, chat, thread):
-        history = [
-            {"role": message["role"], "content": message["text"]}
-            for message in await self._messages(chat)
-            if message["thread"] <= thread and message["role"] != "notice"
-        ]
+        rows = await self.database.run(
+            "SELECT role, body FROM messages WHERE chat = ? AND thread <= ? "
+            "AND role <> 'notice' AND id NOT LIKE ? ORDER BY thread, created",
+            *(chat, thread, f"steer {thread} %"),  # This turn's steers come through its inbox.
+        )
+        history = [{"role": role, "content": text} for role, text in rows]
         answer = ""
         while True:
             text, steers = await self._stream_until_steered(history)
@@ -117,7 +148,7 @@ class Chats:
                 break
             history += [
                 {"role": "assistant", "content": text},
-                {"role": "user", "content": "\n".join(steers)},
+                {"role": "user", "content": "\n".join(steer["text"] for steer in steers)},
             ]
             answer += "\n\n"
             trioturns.emit("\n\n")
@@ -141,8 +172,11 @@ class Chats:
         return [{"thread": thread, "role": role, "text": text} for thread, role, text in rows]
 
     async def _add(self, chat, thread, role, text, message_id=None):
-        await self.database.run(
+        """Store a message, or move it on to a later thread. Return whether anything changed."""
+        changed = await self.database.run(
             "INSERT INTO messages SELECT ?, id, ?, ?, ?, ? FROM chats WHERE id = ? "
-            "ON CONFLICT DO NOTHING",
+            "ON CONFLICT (id) DO UPDATE SET thread = excluded.thread "
+            "WHERE messages.thread < excluded.thread RETURNING 1",
             *(message_id or uuid.uuid4().hex, thread, now(), role, text.replace("\0", ""), chat),
         )
+        return bool(changed)

@@ -28,8 +28,12 @@ class Database:
             raise ValueError("--store must be sqlite:///path or postgresql://...")
 
     async def create_tables(self):
-        for statement in TABLES:
-            await self.run(statement)
+        try:
+            for statement in TABLES:
+                await self.run(statement)
+        except Exception as error:  # The two drivers' errors have no other base in common.
+            why = str(error).partition("\n")[0]
+            raise OSError(f"can't use the database of --store: {why}") from error
 
     async def run(self, statement, *values):
         run = self._sqlite if self._url.startswith("sqlite") else self._postgres

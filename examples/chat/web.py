@@ -15,6 +15,8 @@ from starlette.staticfiles import StaticFiles
 import trioturns
 from trioturns.asgi import TurnStream
 
+from .chats import NoSuchChat
+
 STATIC = Path(__file__).parent / "static"
 MAX_TEXT = 8000
 
@@ -59,11 +61,15 @@ async def refused(request, refusal):
     return Response("The chat is busy or restarting. Please try again.", 503)
 
 
+async def no_such_chat(request, error):
+    return Response("There is no such chat.", 404)
+
+
 def make_app(chats):
     async def owned_chat(request):
         owner, chat = owner_of(request), request.path_params["chat"]
         if not (chat.isalnum() and await chats.owns(owner, chat)):
-            raise HTTPException(404, "There is no such chat.")
+            raise NoSuchChat
         return owner, chat
 
     async def overview(request):
@@ -107,5 +113,9 @@ def make_app(chats):
             Mount("/static", StaticFiles(directory=STATIC)),
         ],
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])],
-        exception_handlers={trioturns.Refused: refused, trioturns.Unreachable: refused},
+        exception_handlers={
+            trioturns.Refused: refused,
+            trioturns.Unreachable: refused,
+            NoSuchChat: no_such_chat,
+        },
     )

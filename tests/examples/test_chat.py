@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import types
 
 import httpx
@@ -184,6 +185,46 @@ def test_a_killed_worker_leaves_a_notice_and_the_chat_goes_on(page, store):
         expect(page.locator("#log p")).to_have_text(["You: Hello", re.compile("interrupted")])
         say(page, "Again")
         expect(page.locator(".live")).to_contain_text("You said: Again")
+
+
+def test_a_message_queued_on_a_killed_worker_gets_a_notice(page, store):
+    with serving(store, "--lease", "2", "--drain", "0") as server:
+        ask(page, server.url, "one")
+        say(page, "two", "Queue")
+        expect(stored(page)).to_have_text(["You: one", "You: two"])
+        for worker in server.workers:
+            os.kill(worker, signal.SIGKILL)
+        notice = re.compile("interrupted")
+        expect(page.locator("#log p")).to_have_text(["You: one", notice, "You: two", notice])
+
+
+def test_two_quick_messages_make_one_chat(page, server):
+    page.goto(server.url)
+    page.evaluate("""for (const text of ["one", "two"]) {
+        document.getElementById("text").value = text;
+        document.getElementById("composer").requestSubmit();
+    }""")
+    expect(page.locator("#log .user")).to_have_text(["You: one", "You: two"])
+    expect(page.locator("#chats li")).to_have_count(1)
+
+
+def test_a_replacement_that_fails_to_start_is_tried_again(tmp_path):
+    (folder := tmp_path / "store").mkdir()
+    with serving(folder / "chat.db", "--drain", "0") as server:
+        folder.rename(tmp_path / "away")
+        for worker in server.workers:
+            os.kill(worker, signal.SIGKILL)
+        time.sleep(3)
+        (tmp_path / "away").rename(folder)
+        assert httpx.get(server.url, timeout=20).status_code == 200
+
+
+def test_an_unusable_store_is_one_line(tmp_path):
+    store = f"sqlite:///{tmp_path}/absent/chat.db"
+    argv = [sys.executable, "-m", "examples.chat", "--port", "0", "--store", store]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=30, check=False)
+    assert done.returncode == 1
+    assert re.fullmatch(r"Error: .*--store.*\n", done.stderr)
 
 
 def test_a_restart_drains_and_the_page_misses_nothing(page, tmp_path):

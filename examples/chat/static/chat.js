@@ -3,6 +3,7 @@
 
 const $ = (id) => document.getElementById(id);
 const currentChat = () => location.hash.slice(1).replace(/\W/g, "");
+const STOPPED = "Stopped. The answer was not saved.";
 const RECEIPTS = {
   pending: "The stop is saved, and will land when the worker is back.",
   unreachable: "The worker can't be reached, so the answer may go on.",
@@ -11,6 +12,7 @@ const RECEIPTS = {
 
 let live = null; // The turn being followed: {id, source, element, refused}.
 let refreshes = 0;
+let sending = Promise.resolve(); // Messages go out one by one, so they keep their order and their chat.
 
 async function request(method, path, body) {
   const response = await fetch(path, { method, body, headers: { "X-Chat": "1" } });
@@ -35,6 +37,10 @@ function keepingScroll(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+function forgetStop() {
+  if ([STOPPED, ...Object.values(RECEIPTS)].includes($("status").textContent)) $("status").textContent = "";
+}
+
 function follow(turn) {
   if (live?.id === turn?.id && !live?.refused) return;
   live?.source.close();
@@ -48,7 +54,8 @@ function follow(turn) {
   source.onmessage = (event) => keepingScroll(() => shown.append(JSON.parse(event.data)));
   source.addEventListener("end", (event) => {
     source.close();
-    if (JSON.parse(event.data).status === "stopped") $("status").textContent = "Stopped. The answer was not saved.";
+    if (JSON.parse(event.data).status === "stopped") $("status").textContent = STOPPED;
+    else forgetStop();
     refresh();
   });
   source.onerror = () => { // It resumes by itself, unless a worker has refused.
@@ -124,10 +131,16 @@ function on(id, type, action) {
 on("composer", "submit", async () => {
   const text = $("text").value;
   $("text").value = "";
+  const ifBusy = $("composer").elements.if_busy.value;
+  let chat = currentChat();
+  const sent = sending.then(async () => {
+    chat ||= currentChat(); // The message before this one may have made the chat.
+    if (!chat) location.hash = chat = (await request("POST", "/chats", text)).id;
+    await request("POST", `/chats/${chat}?if_busy=${ifBusy}`, text);
+  });
+  sending = sent.catch(() => {});
   try {
-    const chat = currentChat() || (await request("POST", "/chats", text)).id;
-    location.hash = chat;
-    await request("POST", `/chats/${chat}?if_busy=${$("composer").elements.if_busy.value}`, text);
+    await sent;
   } catch (error) {
     $("text").value ||= text; // What could not be sent is not lost.
     throw error;
@@ -151,6 +164,7 @@ $("text").addEventListener("keydown", (event) => {
     $("composer").requestSubmit();
   }
 });
+addEventListener("hashchange", forgetStop);
 addEventListener("hashchange", refresh);
 addEventListener("focus", refresh);
 refresh();
