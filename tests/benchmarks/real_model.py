@@ -63,9 +63,12 @@ async def speak(model, prompt, limit):
 
 
 async def busy(pid):
-    before = cpu_seconds(pid)
+    """The share of a core that the server uses. It generates in a child process."""
+    children = (await trioturns.run_command(["pgrep", "-P", str(pid)], check=False)).stdout
+    pids = [pid, *map(int, children.split())]
+    before = sum(map(cpu_seconds, pids))
     await trio.sleep(1)
-    return cpu_seconds(pid) - before
+    return sum(map(cpu_seconds, pids)) - before
 
 
 async def stop_after(nodes, model, prompt, pieces, meanwhile=lambda: trio.sleep(0)):
@@ -125,7 +128,7 @@ async def estimates_hold(nodes, model):
     for kind, prompts in PROMPTS.items():
         outputs, bundles, inputs = [], [], []
         for prompt in prompts:
-            ending = await stop_after(nodes, model, prompt, 40)
+            ending = await stop_after(nodes, model, prompt, 15 if kind == "non-English" else 40)
             if ending.calls[0].accuracy == "estimated":  # Or else the model finished first.
                 outputs.append(
                     (ending.calls[0].output_tokens, count(text := "".join(ending.partial)))
