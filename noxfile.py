@@ -2,6 +2,7 @@
 
 import pathlib
 import shutil
+import tempfile
 
 import nox
 
@@ -26,6 +27,7 @@ def away_from_the_source(session):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(root / name, there)
     session.chdir(there)
+    session.env["TMPDIR"] = tempfile.gettempdir()  # Some tests need to be outside any repository.
 
 
 @nox.session
@@ -64,6 +66,16 @@ def mutants(session):
     """Break each guarantee in a copy of the source, and check that its test fails."""
     install(session, "test")
     session.run("python", "-m", "tests.mutants", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """Run 100,000 simulated turns under faults, and a million real ones for leaks."""
+    install(session, "test")
+    session.run(
+        "python", "-m", "tests.simulation", *(session.posargs or ["1000"]), "--turns", "100000"
+    )
+    session.run("python", "-m", "tests.leaks")
 
 
 @nox.session

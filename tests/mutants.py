@@ -184,8 +184,8 @@ MUTANTS = [
         21,
         "relay/test_safety.py::test_a_wrong_secret_or_a_proof_for_the_other_role_is_denied",
         "_relay/frames.py",
-        "        role,\n",
-        "",
+        '{VERSION}", role, ',
+        '{VERSION}", ',
     ),
     Mutant(
         22,

@@ -1,0 +1,132 @@
+"""What every history must satisfy. This knows nothing of how trioturns works."""
+
+import collections
+import itertools
+import math
+
+LIMITS, BUDGET = {"own": 2, "all": 3}, 900
+
+
+class Turn:
+    """Where in the history each thing happened to a turn."""
+
+    began = over = committing = ended = math.inf
+    node = lane = fence = None
+    keys = ()
+
+    def __init__(self):
+        self.statuses = []
+
+    def given_up(self):
+        """Whether the cluster may have passed on what it held, though its body still ran."""
+        return "lost" in self.statuses or "never_started" in self.statuses
+
+
+def read(history):
+    turns = collections.defaultdict(Turn)
+    for place, (_, node, what, turn_id, details) in enumerate(history):
+        if turn_id is None:
+            continue
+        turn = turns[turn_id]
+        if what == "began":
+            assert turn.began == math.inf, f"{turn_id} began twice"
+            turn.began, turn.node, turn.id = place, node, turn_id
+            turn.keys, turn.lane = details["keys"], details["lane"]
+        elif what in ("over", "committing"):
+            setattr(turn, what, place)
+        elif what == "committed":
+            turn.fence = details["fence"]
+        elif what == "ended":
+            turn.ended = min(turn.ended, place)
+            turn.statuses.append(details["status"])
+    for place, _, details in entries(history, "fault"):
+        for turn in turns.values():
+            if details["kind"] == "kill" and turn.node == details["victim"]:
+                turn.over = min(turn.over, place)
+    return turns
+
+
+def entries(history, kind):
+    for place, (_, _, what, turn_id, details) in enumerate(history):
+        if what == kind:
+            yield place, turn_id, details
+
+
+def one_holder_per_key(history, turns):
+    for one, other in itertools.combinations(turns.values(), 2):
+        if not set(one.keys) & set(other.keys):
+            continue
+        overlap = one.began < other.over and other.began < one.over
+        assert not overlap or one.given_up() or other.given_up(), f"{one.id} beside {other.id}"
+        if one.fence is not None and other.fence is not None:
+            first, second = sorted((one, other), key=lambda turn: turn.fence)
+            assert first.fence < second.fence, f"{first.id} shares its fence"
+            assert first.committing < second.began, f"{first.id} committed without its key"
+
+
+def lanes_keep_their_limits(history, turns):
+    for turn in (turn for turn in turns.values() if turn.lane is not None):
+        working = [
+            other
+            for other in turns.values()
+            if other.lane == turn.lane and other.began <= turn.began < other.over
+            if (other.node == turn.node if turn.lane == "own" else not other.given_up())
+        ]
+        assert len(working) <= LIMITS[turn.lane], f"{turn.id} overfilled its lane"
+
+
+def each_turn_has_one_ending(history, turns):
+    for turn_id, turn in turns.items():
+        assert turn.statuses, f"{turn_id} never ended"
+        # A survivor runs `on_end` at least once, also for a node that only seemed dead.
+        own = [status for status in turn.statuses if status not in ("lost", "never_started")]
+        assert len(own) <= 1, f"{turn_id} ended as {turn.statuses}"
+        if turn.began < math.inf:
+            assert turn.given_up() or turn.over < turn.ended, f"{turn_id} ended before its body"
+            assert "never_started" not in turn.statuses, f"{turn_id} began, yet never started"
+
+
+def receipts_are_true(history, turns):
+    ((settled, *_),) = entries(history, "settled")
+    for place, turn_id, receipt in entries(history, "receipt"):
+        turn = turns[turn_id]
+        assert receipt["state"] != "unknown", f"{turn_id} was unknown"
+        if receipt["state"] == "ended":
+            assert receipt["status"] in turn.statuses, f"{turn_id} was not {receipt['status']}"
+            assert turn.given_up() or turn.over < place, f"{turn_id} was still running"
+        if receipt["state"] != "unreachable":
+            assert turn.ended < settled, f"the stop of {turn_id} never landed"
+
+
+def budgets_hold(history, turns):
+    spent = collections.Counter()
+    for _, _, call in entries(history, "sent"):
+        spent[call["owner"]] += call["tokens"]
+    assert max(spent.values(), default=0) <= BUDGET, f"spent {dict(spent)}"
+
+
+def it_recovers(history, turns):
+    audits = [details for _, _, details in entries(history, "audited")]
+    assert audits, "a key or a slot was stuck after the faults healed"
+    assert (audits[0]["nodes"], audits[0]["left"]) == (3, 0), f"the audit found {audits[0]}"
+    assert audits[0]["calls"] >= len(list(entries(history, "sent"))), "a journal row is missing"
+    errors = [details["text"] for _, _, details in entries(history, "error")]
+    assert not errors, errors
+
+
+RULES = (
+    one_holder_per_key,
+    lanes_keep_their_limits,
+    each_turn_has_one_ending,
+    receipts_are_true,
+    budgets_hold,
+    it_recovers,
+)
+
+
+def check(history):
+    """Raise `AssertionError` for the first broken rule, or return the number of turns."""
+    turns = read(history)
+    for rule in RULES:
+        rule(history, turns)
+    return len(turns)

@@ -1,0 +1,201 @@
+"""Three nodes under load and faults, and then with the faults healed. It only records."""
+
+import contextlib
+import logging
+import pathlib
+import tempfile
+
+import trio
+import trio.testing
+
+import trioturns
+from tests.helpers import SECRET, deaf, forever, nothing
+from trioturns import lowlevel
+
+from .checker import BUDGET, LIMITS
+from .world import MACHINE, Machine, World
+
+KEYS, LEASE = "abcde", 4
+FAULTS = [
+    "cut",
+    "slow",
+    "reset",
+    "pause",
+    "kill",
+    "outage",
+    "partial_outage",
+    "lost_answers",
+    "slow_store",
+]
+
+
+def simulate(seed, seconds=12):
+    """Return the history: a list of ``(time, node, what, turn, details)``."""
+    with tempfile.TemporaryDirectory() as folder, (world := World(seed)).installed():
+        scenario = Scenario(world, pathlib.Path(folder, "turns.db"))
+        logger, listener = logging.getLogger("trioturns"), logging.Handler(logging.ERROR)
+        listener.emit = lambda record: scenario.note("error", text=record.getMessage())
+        logger.addHandler(listener)
+        try:
+            trio.run(scenario.run, seconds, clock=trio.testing.MockClock(autojump_threshold=0))
+        finally:
+            logger.removeHandler(listener)
+    return scenario.history
+
+
+class Scenario:
+    def __init__(self, world, store):
+        self.world, self.random, self.store = world, world.random, store
+        self.history, self.turns, self.nodes = [], [], {}
+        self.machines, self.loaded, self.over = [], True, False
+
+    def note(self, what, turn=None, **details):
+        if not self.over:
+            name = getattr(MACHINE.get(), "name", None)
+            self.history.append((round(trio.current_time(), 6), name, what, turn, details))
+
+    async def run(self, seconds):
+        self.world.take_over_the_scheduler()
+        async with trio.open_nursery() as self.nursery:
+            try:
+                await self.direct(seconds)
+            finally:
+                self.over = True
+                for machine in self.machines:
+                    self.world.resume(machine)
+                self.nursery.cancel_scope.cancel()
+
+    async def direct(self, seconds):
+        for _ in range(3):
+            self.boot()
+        async with trio.open_nursery() as faults:
+            while trio.current_time() < seconds:
+                await trio.sleep(self.random.expovariate(0.5))
+                faults.start_soon(self.fault, self.random.choice(FAULTS))
+        self.loaded = False
+        self.note("healed")
+        await trio.sleep(4 * LEASE)
+        self.note("settled")
+        with trio.move_on_after(4 * LEASE):
+            await self.audit()
+
+    def boot(self):
+        self.machines.append(machine := Machine(f"n{len(self.machines)}"))
+        token = MACHINE.set(machine)
+        self.nursery.start_soon(self.serve, machine)
+        MACHINE.reset(token)
+
+    async def fault(self, kind):
+        living = [machine for machine in self.machines if not machine.killed]
+        victim, length = self.random.choice(living), self.random.uniform(0.1, 2 * LEASE)
+        self.note("fault", kind=kind, victim=victim.name, length=length)
+        if kind == "kill":
+            self.world.kill(victim)
+            return self.boot()
+        if kind == "reset":
+            return self.world.reset_connections(victim)
+        field, value = {
+            "cut": ("cut_off", True),
+            "slow": ("delay", 0.4),
+            "pause": ("paused", True),
+            "outage": ("store_down", True),
+            "partial_outage": ("store_down", True),
+            "lost_answers": ("lost_answers", 0.3),
+            "slow_store": ("store_delay", 0.6),
+        }[kind]
+        victims = living if kind == "outage" else [victim]
+        for machine in victims:
+            setattr(machine, field, value)
+        await trio.sleep(length)
+        for machine in (machine for machine in victims if not machine.killed):
+            setattr(machine, field, getattr(Machine("sound"), field))
+            if kind == "pause":
+                self.world.resume(machine)
+
+    async def serve(self, machine):
+        while not self.over:  # As a supervisor would, while the store is down.
+            with contextlib.suppress(trioturns.StoreUnavailable):
+                await self.be_a_node(machine)
+            await trio.sleep(1)
+
+    async def be_a_node(self, machine):
+        async with (
+            trioturns.open_node(
+                name=machine.name,
+                store=self.store,
+                relay=trioturns.Relay(secret=SECRET, listen="127.0.0.1:0"),
+                lanes={"own": LIMITS["own"], "all": trioturns.Lane(LIMITS["all"], shared=True)},
+                budget=trioturns.Budget(tokens_per_day=BUDGET),
+                on_end=lambda ending: self.note(
+                    "ended", ending.turn_id, status=ending.status.value
+                ),
+                lease=LEASE,
+            ) as node,
+            trio.open_nursery() as requests,
+        ):
+            self.nodes[machine] = node
+            while self.loaded:
+                await trio.sleep(self.random.expovariate(2))
+                requests.start_soon(self.start if self.random.random() < 0.6 else self.stop, node)
+            await forever()
+
+    async def start(self, node):
+        choose = self.random.choice
+        keys, lane = self.random.sample(KEYS, choose([0, 1, 1, 2])), choose([None, *LIMITS])
+        owner = choose(["ann", "bob"])
+        with contextlib.suppress(trioturns.Refused), trio.move_on_after(choose([0.002, *[99] * 9])):
+            turn = await node.start_turn(
+                self.body,
+                keys,
+                lane,
+                owner,
+                keys=keys,
+                lane=lane,
+                owner=owner,
+                if_busy=choose(["reject", "queue", "replace"]) if keys else "reject",
+                timeout=choose([0.5, 3, 1000]),
+                grace=0.3,
+            )
+            self.note("started", turn.id)
+            self.turns.append(turn.id)
+
+    async def body(self, keys, lane, owner):
+        turn, roll = trioturns.current_turn(), self.random.random()
+        self.note("began", turn.id, keys=keys, lane=lane)
+        try:
+            await (forever() if roll < 0.1 else deaf(1) if roll < 0.2 else trio.sleep(roll / 2))
+            with contextlib.suppress(trioturns.StoreUnavailable):
+                await self.call_and_commit(turn, owner)
+        finally:
+            self.note("over", turn.id)
+
+    async def call_and_commit(self, turn, owner):
+        async with lowlevel.metered_call("m", max_input_tokens=50, max_output_tokens=50) as meter:
+            used = self.random.randint(1, 50)
+            self.note("sent", turn.id, owner=owner, tokens=50 + used)
+            await trio.sleep(0.1)
+            meter.report(input_tokens=50, output_tokens=used)
+        self.note("committing", turn.id)
+        async with trioturns.commit() as fence:
+            self.note("committed", turn.id, fence=fence)
+
+    async def stop(self, node):
+        if self.turns:
+            turn, wait = self.random.choice(self.turns[-6:]), self.random.random() < 0.7
+            receipt = await node.stop_turn(turn, by=trioturns.SYSTEM, wait=wait)
+            status = receipt.status and receipt.status.value
+            self.note("receipt", turn, state=receipt.state.value, status=status)
+
+    async def audit(self):
+        """Stop what is still parked. Then each node must be able to take every key."""
+        nodes = {machine: node for machine, node in self.nodes.items() if not machine.killed}
+        for machine, node in nodes.items():
+            MACHINE.set(machine)
+            for turn in await node.turns():
+                await node.stop_turn(turn.id, by=trioturns.SYSTEM)
+        for machine, node in nodes.items():
+            MACHINE.set(machine)
+            await node.run_turn(nothing, keys=list(KEYS), lane="all", owner="eve", if_busy="queue")
+        left, usage = len(await node.turns()), await node.usage()
+        MACHINE.set(None)
+        self.note("audited", nodes=len(nodes), left=left, calls=usage.calls)

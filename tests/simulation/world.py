@@ -1,0 +1,185 @@
+"""A network, a database and a scheduler for real nodes in one process, all decided by a seed.
+
+The relay and the store run their own code. Only sockets, threads, clocks and random
+numbers are replaced.
+"""
+
+import collections
+import contextlib
+import contextvars
+import itertools
+import math
+import random
+import types
+from unittest import mock
+
+import attrs
+import trio
+from trio._core import _run as trio_run  # trio has no public way to seed or to hold back tasks.
+
+from trioturns._store import sqlite
+from trioturns._store.database import StoreFault
+
+MACHINE = contextvars.ContextVar("machine", default=None)
+EPOCH = 1_800_000_000
+
+
+@attrs.define(eq=False)
+class Machine:
+    name: str
+    paused: bool = False
+    killed: bool = False
+    #: Its packets are held up until this is false again.
+    cut_off: bool = False
+    delay: float = 0.001
+    store_down: bool = False
+    #: The share of its commits that take effect, but whose answer is lost.
+    lost_answers: float = 0
+    store_delay: float = 0.002
+    held_tasks: list = attrs.Factory(list)
+    streams: set = attrs.Factory(set)
+
+
+class Stream(trio.abc.Stream):
+    def __init__(self, here, there, outgoing, incoming):
+        self._ends, self._outgoing, self._incoming = (here, there), outgoing, incoming
+        here.streams.add(self)
+
+    async def send_all(self, data):
+        arrival = trio.current_time() + sum(machine.delay for machine in self._ends)
+        if self not in self._ends[0].streams:
+            raise trio.BrokenResourceError
+        await self._outgoing.send((arrival, bytes(data)))
+
+    async def receive_some(self, max_bytes=None):
+        try:
+            arrival, data = await self._incoming.receive()
+        except trio.EndOfChannel:
+            return b""
+        await trio.sleep_until(arrival)
+        while any(machine.cut_off for machine in self._ends) and self in self._ends[0].streams:
+            await trio.sleep(0.2)
+        return data
+
+    async def wait_send_all_might_not_block(self):
+        await trio.lowlevel.checkpoint()
+
+    def reset(self):
+        self._ends[0].streams.discard(self)
+        self._outgoing.close()
+
+    async def aclose(self):
+        self.reset()
+        await self._incoming.aclose()
+
+
+class Listener(trio.abc.Listener):
+    def __init__(self, port):
+        self.machine = MACHINE.get()
+        self.socket = types.SimpleNamespace(getsockname=lambda: ("127.0.0.1", port))
+        self.offer, self._backlog = trio.open_memory_channel(math.inf)
+
+    async def accept(self):
+        return await self._backlog.receive()
+
+    async def aclose(self):
+        await self._backlog.aclose()
+
+
+class RunQueue(collections.deque):
+    def append(self, task):
+        machine = task.context.get(MACHINE)
+        if machine is not None and machine.paused:
+            machine.held_tasks.append(task)
+        else:
+            super().append(task)
+
+
+class World:
+    def __init__(self, seed):
+        self.seed, self.random = seed, random.Random(seed)
+        self._listeners, self._ports = {}, itertools.count(1000)
+
+    @contextlib.contextmanager
+    def installed(self):
+        clock = types.SimpleNamespace(time=self._time, monotonic=trio.current_time)
+        replacements = {
+            "os.urandom": self.random.randbytes,
+            "random.uniform": self.random.uniform,
+            "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING": True,
+            "trio._core._run._r": random.Random(self.seed),
+            "trio.open_tcp_listeners": self._listen,
+            "trio.open_tcp_stream": self._connect,
+            "trio.to_thread.run_sync": self._in_no_thread,
+            "trioturns._core.metering.time": clock,
+            "trioturns._store.journal.time": clock,
+            "trioturns._store.session.time": clock,
+            "trioturns._store.sqlite.Sqlite._execute": self._faulty(sqlite.Sqlite._execute),
+        }
+        with contextlib.ExitStack() as stack:
+            for name, replacement in replacements.items():
+                stack.enter_context(mock.patch(name, replacement))
+            yield
+
+    def take_over_the_scheduler(self):
+        runner = trio_run.GLOBAL_RUN_CONTEXT.runner
+        self._queue = runner.runq = RunQueue(runner.runq)
+
+    def resume(self, machine):
+        machine.paused = False
+        self._queue.extend(machine.held_tasks)
+        machine.held_tasks.clear()
+
+    def reset_connections(self, machine):
+        for stream in list(machine.streams):
+            stream.reset()
+
+    def kill(self, machine):
+        """Its tasks can't be destroyed, so they are held until the history is over."""
+        machine.killed = machine.paused = machine.store_down = True
+        self.reset_connections(machine)
+
+    def _time(self):
+        return EPOCH + trio.current_time()
+
+    def _julian_day(self, _now):
+        return self._time() / 86400 + 2440587.5
+
+    async def _listen(self, _port, host):
+        port = next(self._ports)
+        self._listeners[port] = Listener(port)
+        return [self._listeners[port]]
+
+    async def _connect(self, _host, port):
+        here, listener = MACHINE.get(), self._listeners[port]
+        await trio.sleep(math.inf if here.cut_off or listener.machine.cut_off else here.delay)
+        if here.killed or listener.machine.killed:
+            raise ConnectionRefusedError
+        (out, their_in), (their_out, back) = (trio.open_memory_channel(math.inf) for _ in "ab")
+        listener.offer.send_nowait(Stream(listener.machine, here, their_out, their_in))
+        return Stream(here, listener.machine, out, back)
+
+    async def _in_no_thread(self, fn, *args, limiter, abandon_on_cancel):
+        async with limiter:
+            try:
+                await trio.sleep(self.random.uniform(0, MACHINE.get().store_delay))
+            finally:
+                result = fn(*args)  # As in a thread, it runs even if nobody waits any more.
+            await trio.sleep(self.random.uniform(0, MACHINE.get().store_delay))
+        return result
+
+    def _faulty(self, execute):
+        def faulty(database, statement, parameters):
+            machine = MACHINE.get()
+            if machine.store_down:
+                raise StoreFault("the database is down")
+            if statement.startswith("PRAGMA journal_mode"):  # The first on each connection.
+                database._connection.create_function("julianday", 1, self._julian_day)
+            if statement.startswith("PRAGMA synchronous"):
+                statement = "PRAGMA synchronous = OFF"
+            rows = execute(database, statement, parameters)
+            if statement == "COMMIT" and self.random.random() < machine.lost_answers:
+                raise StoreFault("the connection broke")
+            return rows
+
+        return faulty
