@@ -110,6 +110,9 @@ def it_recovers(history, turns):
     assert audits, "a key or a slot was stuck after the faults healed"
     assert (audits[0]["nodes"], audits[0]["left"]) == (3, 0), f"the audit found {audits[0]}"
     assert audits[0]["calls"] >= len(list(entries(history, "sent"))), "a journal row is missing"
+    killed = {fault["victim"] for *_, fault in entries(history, "fault") if fault["kind"] == "kill"}
+    said = collections.Counter(what for _, node, what, *_ in history if node not in killed)
+    assert said["asked"] == said["answered"], "a stop never returned"
     errors = [details["text"] for _, _, details in entries(history, "error")]
     assert not errors, errors
 

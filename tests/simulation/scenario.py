@@ -180,11 +180,18 @@ class Scenario:
             self.note("committed", turn.id, fence=fence)
 
     async def stop(self, node):
-        if self.turns:
-            turn, wait = self.random.choice(self.turns[-6:]), self.random.random() < 0.7
-            receipt = await node.stop_turn(turn, by=trioturns.SYSTEM, wait=wait)
+        how, receipts = {"by": trioturns.SYSTEM, "wait": self.random.random() < 0.7}, []
+        self.note("asked")
+        if self.random.random() < 0.3:
+            with contextlib.suppress(trioturns.StoreUnavailable):
+                receipts = await node.stop_key(self.random.choice(KEYS), **how)
+        elif self.turns:
+            receipts = [await node.stop_turn(self.random.choice(self.turns[-6:]), **how)]
+        self.note("answered")
+        # `stop_key` can also meet a turn whose start then fails, and which nobody ever had.
+        for receipt in (receipt for receipt in receipts if receipt.turn_id in self.turns):
             status = receipt.status and receipt.status.value
-            self.note("receipt", turn, state=receipt.state.value, status=status)
+            self.note("receipt", receipt.turn_id, state=receipt.state.value, status=status)
 
     async def audit(self):
         """Stop what is still parked. Then each node must be able to take every key."""

@@ -322,3 +322,27 @@ async def test_a_node_that_has_only_lost_the_store_is_asked_how_its_turn_ended(p
             turn.stop()
             await survivor.run_turn(nothing, keys=["k"], if_busy="queue")
     assert [ending.status for ending in ours] == ["completed"]
+
+
+async def test_a_stop_that_meets_a_start_which_then_fails_still_returns(tmp_path):
+    async def stop(turn_id):
+        receipts.append(await node.stop_turn(turn_id))
+
+    receipts, start = [], trio.CancelScope()
+
+    async def start_a_turn():
+        with start:
+            await node.start_turn(forever, keys=["k"])
+
+    async with open_node(store=tmp_path / "turns.db") as node:
+        with contextlib.closing(sqlite3.connect(tmp_path / "turns.db")) as blocker:
+            blocker.execute("BEGIN IMMEDIATE")
+            with trio.fail_after(10):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(start_a_turn)
+                    # Another node can read the id as soon as the store has it.
+                    [run] = (await eventually(lambda: node._runner.live)).values()
+                    nursery.start_soon(stop, run.id)
+                    await eventually(lambda: run.signal.stopped)
+                    start.cancel()
+    assert [(receipt.state, receipt.status) for receipt in receipts] == [("ended", "never_started")]

@@ -17,7 +17,7 @@ from .ending import Ending
 from .instruments import Instrument
 from .ladder import Ladder
 from .ledger import Ledger
-from .lifecycle import TRANSITIONS, EventKind, Move, Reason, State
+from .lifecycle import TRANSITIONS, EventKind, Move, Reason, State, Status
 from .loop import Changes, Loop, Timer
 from .options import Options, StopMode
 from .region import OUTSIDE, Region, Root, current_region
@@ -141,6 +141,13 @@ class Run(Root):
         for signal in self.options.stop_on:
             listener = functools.partial(self.host.loop.post, self._follow, signal)
             self.books().links.append((signal, signal._listen(listener)))
+
+    def not_registered(self) -> None:
+        """Nobody gets this turn, but a stop that found its id in the store may be waiting."""
+        about = self.options.keys, self.options.owner, self.options.tags
+        self.ending = Ending(self.id, Status.NEVER_STARTED, None, *about)
+        self.changes.notify()
+        self.leave_elder()
 
     def _follow(self, signal: StopSignal) -> None:
         self.stop(signal.reason or Reason.STOPPED)

@@ -90,7 +90,7 @@ class Admission:
                 run.has_keys = True
         except BaseException:
             self.leave(run)
-            run.leave_elder()
+            run.not_registered()
             runner.forget(run)
             raise
         run.registered()

@@ -32,7 +32,7 @@ def receipt_now(run: Run) -> Receipt:
 
 
 async def final_receipt(run: Run) -> Receipt:
-    await run.changes.until(lambda: run.state is State.ENDED or run.state is State.ABANDONED)
+    await run.changes.until(lambda: run.ending is not None or run.state is State.ABANDONED)
     return receipt_now(run)
 
 
