@@ -26,15 +26,19 @@ class Locked(StoreFault):
 
 
 class Database(abc.ABC):
-    """One connection. Statements are written once, with ``?`` and three macros.
+    """One connection. Statements are written once, with ``?`` and four macros.
 
     ``$now`` is the database's clock, in Unix time. ``$among`` tests a text column against a
     list. ``$rows(name type, ...)`` is a table made from a list of tuples. Each list is one
-    parameter, so a whole batch costs one statement, prepared once.
+    parameter, so a whole batch costs one statement, prepared once. ``$is(value)`` is the
+    equality of a join, in which the column before it must be looked up in its index.
     """
 
     NOW: ClassVar[str]
     AMONG: ClassVar[str]
+    IS: ClassVar[str]
+    #: Deletes claims, given a list of names and sequence numbers.
+    DROP_CLAIMS: ClassVar[str]
     #: Set when another node has asked this one to look at the store.
     poked = False
 
@@ -49,6 +53,7 @@ class Database(abc.ABC):
             return cls._rows([column.split(None, 1) for column in match[1].split(",")])
 
         statement = re.sub(r"\$rows\(([^)]*)\)", rows, statement)
+        statement = re.sub(r"\$is\(([^)]*)\)", lambda match: cls.IS.format(match[1]), statement)
         return cls._finish(statement.replace("$now", cls.NOW).replace("$among", cls.AMONG))
 
     @classmethod

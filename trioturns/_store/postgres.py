@@ -53,6 +53,12 @@ def _fault(error: psycopg.Error) -> StoreFault:
 class Postgres(Database):
     NOW = "date_part('epoch', clock_timestamp())"
     AMONG = "= ANY (ARRAY(SELECT json_array_elements_text(?::json)))"
+    # A plain equality lets the planner read a whole index for each row, if its statistics
+    # were taken while the table was empty.
+    IS = "= ANY (ARRAY[{}])"
+    DROP_CLAIMS = """DELETE FROM trioturns_claims AS claim
+        USING $rows(name text, seq bigint) AS gone
+        WHERE claim.name $is(gone.name) AND claim.seq = gone.seq"""
 
     def __init__(self, url: str) -> None:
         try:

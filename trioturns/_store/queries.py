@@ -36,7 +36,8 @@ def turns_of_others(
 ) -> list[TurnInfo]:
     which, keys = "ended_at IS NULL", []
     if key is not None:
-        which, keys = "turn.id IN (SELECT turn FROM trioturns_claims WHERE name = ?)", [key]
+        queue = database.run("SELECT turn FROM trioturns_claims WHERE name = ?", key)
+        which, keys = "turn.id $among", [[turn_id for (turn_id,) in queue]]
     whose, owners = ("", ()) if owner is None else ("AND owner = ?", (owner,))
     rows = database.run(
         f"""SELECT turn.id, node.name, state, $now - registered_at, keys, owner, lane, tags

@@ -171,10 +171,11 @@ class Session:
 
     def _prune(self, database: Database, now: float) -> bool:
         pruned = database.run(
-            "DELETE FROM trioturns_turns WHERE id IN "
-            "(SELECT id FROM trioturns_turns WHERE ended_at < ? LIMIT ?) RETURNING 1",
+            "SELECT id FROM trioturns_turns WHERE ended_at < ? LIMIT ?",
             *(now - KEEP_ENDED, _PRUNED_AT_ONCE),
         )
+        if pruned:
+            database.run("DELETE FROM trioturns_turns WHERE id $among", [id for (id,) in pruned])
         more = len(pruned) == _PRUNED_AT_ONCE
         self._prune_at = now if more else now + 1
         return more

@@ -18,6 +18,9 @@ _creating = threading.Lock()
 class Sqlite(Database):
     NOW = "((julianday('now') - 2440587.5) * 86400.0)"
     AMONG = "IN (SELECT value FROM json_each(?))"
+    IS = "= {}"
+    DROP_CLAIMS = """DELETE FROM trioturns_claims WHERE (name, seq) IN
+        (SELECT name, seq FROM $rows(name text, seq bigint) AS gone)"""
 
     def __init__(self, path: Path) -> None:
         if sqlite3.sqlite_version_info < (3, 35):

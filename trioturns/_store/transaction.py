@@ -27,7 +27,7 @@ _REGISTER = """
 _HEADS = """
     SELECT claim.name, claim.turn, claim.keys
     FROM $rows(name text) AS wanted CROSS JOIN trioturns_claims AS claim
-    WHERE claim.name = wanted.name
+    WHERE claim.name $is(wanted.name)
     AND claim.seq = (SELECT min(seq) FROM trioturns_claims WHERE name = wanted.name)"""
 #: Ends a statement that changes this node's live turns, and never those taken from it.
 _MINE = "WHERE id $among AND node = ? AND state <> 'ended'"
@@ -93,7 +93,7 @@ class Transaction:
                 flag(stop.question, [stop.question.target] * (whereabouts is not None))
         for ask in batch.asks.key_stops:
             queue = self._database.run(
-                "SELECT turn, owner FROM trioturns_claims JOIN trioturns_turns ON id = turn "
+                "SELECT turn, owner FROM trioturns_claims JOIN trioturns_turns ON id $is(turn) "
                 "WHERE name = ? ORDER BY trioturns_claims.seq",
                 ask.question.target,
             )
@@ -114,8 +114,8 @@ class Transaction:
         ahead = self._database.run(
             """SELECT turn.id FROM $rows(name text, seq bigint) AS newest
                CROSS JOIN trioturns_claims AS claim CROSS JOIN trioturns_turns AS turn
-               WHERE claim.name = newest.name AND claim.seq < newest.seq
-               AND turn.id = claim.turn AND turn.stop IS NULL""",
+               WHERE claim.name $is(newest.name) AND claim.seq < newest.seq
+               AND turn.id $is(claim.turn) AND turn.stop IS NULL""",
             list(newest.items()),
         )
         return [turn_id for (turn_id,) in ahead]
@@ -147,11 +147,7 @@ class Transaction:
                 if lane is not None:
                     self._lanes.add(lane)
         if claims:
-            self._database.run(
-                "DELETE FROM trioturns_claims WHERE (name, seq) IN "
-                "(SELECT name, seq FROM $rows(name text, seq bigint) AS claims)",
-                claims,
-            )
+            self._database.run(self._database.DROP_CLAIMS, claims)
             freed = [key for key, _ in claims]
             self._load_heads(freed)
             self._load_heads([key for head in self._heads.values() if head for key in head[1]])
@@ -186,7 +182,7 @@ class Transaction:
             rows = run(
                 """UPDATE trioturns_turns SET slot_seq = asked.seq
                    FROM $rows(id text, seq bigint) AS asked
-                   WHERE trioturns_turns.id = asked.id AND node = ? AND status IS NULL
+                   WHERE trioturns_turns.id $is(asked.id) AND node = ? AND status IS NULL
                    AND slot_seq IS NULL RETURNING lane""",
                 [(turn_id, next(self._numbers)) for turn_id in tells.slot_requests],
                 self._node,
