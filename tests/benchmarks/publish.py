@@ -44,7 +44,7 @@ def main():
     stops = [result for result in results("remote") if result.name == "remote stop, p50"]
     bars(left, "Remote stop, p50 in ms (log scale)", "ms", stops)
     rates = [result for result in results("stores") if result.name == "keyed no-op turns, SQLite"]
-    bars(right, "No-op jobs a second (trioturns: keyed, on SQLite)", "/s", rates)
+    bars(right, "No-op jobs a second", "/s", rates)
     figure.savefig(ROOT / "docs" / "images" / "peers.png", dpi=100)
 
 
