@@ -54,10 +54,15 @@ async def test_parallel_calls_on_two_nodes_cannot_overrun_it(store):
 
 
 async def test_aborted_calls_count_at_their_upper_bound(store):
+    async def hang():
+        async with lowlevel.metered_call("m", max_input_tokens=0, max_output_tokens=8):
+            sent.set()
+            await forever()
+
+    sent = trio.Event()
     async with open_node(store=store, budget=Budget(cost_per_day=10), prices=PRICES) as node:
-        turn = await node.start_turn(spend, 8, 0, "m", 1000, owner="ann")
-        while not (await node.usage()).calls:
-            await trio.sleep(0.005)
+        turn = await node.start_turn(hang, owner="ann")
+        await sent.wait()  # A stored row is not enough: a call that is never sent is free.
         await node.stop_turn(turn.id, by="ann")
         assert await status(node, spend, 3, 1) == "over_budget"
 

@@ -31,7 +31,7 @@ class Sqlite(Database):
                 # SQLite gives its -wal and -shm files the same mode.
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
             self._connection = sqlite3.connect(
-                path, LOCK_TIMEOUT, isolation_level=None, check_same_thread=False
+                path, timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False
             )
         except (OSError, sqlite3.Error) as error:
             raise StoreFault(f"can't open {path}: {getattr(error, 'strerror', error)}") from None
