@@ -26,7 +26,7 @@ TICK: Final = 0.25
 #: Ticks are counted, and not seconds, so that a stall of our own loop is not the store's.
 ENDINGS_PATIENCE: Final = 2
 ASKS_PATIENCE: Final = 12
-#: A round that takes this long has its connection cut. The next one gets twice as long.
+#: A round that takes this long has its connection cut. Each cut doubles it, up to eightfold.
 ROUND_LIMIT: Final = 5.0
 OPEN_TIMEOUT: Final = 15.0
 CLOSE_TIMEOUT: Final = 10.0
