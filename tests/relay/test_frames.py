@@ -26,6 +26,8 @@ VALID = {
     "welcome": {"proof": HEX},
     "denied": {},
     "peers": {"down": [], "up": [NODE]},
+    "news": {},
+    "dropped": {"re": 1},
     "stop": {"id": 1, "turn": "t", "reason": "gone", "force": False, "to": NODE},
     "send": {"id": 1, "turn": "t", "message": {"a": [1]}},
     "watch": {"id": 1, "turn": "t", "after": 0},

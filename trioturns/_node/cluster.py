@@ -48,6 +48,8 @@ class Cluster:
     def receive(self, route: Route, frame: Frame) -> None:
         if "re" in SCHEMAS[frame["type"]]:
             self.exchanges.receive(route, frame)
+            if frame["type"] == "dropped":
+                self.routes_gained()  # So that a subscription is made again.
         else:
             self._server.receive(route, frame)
 

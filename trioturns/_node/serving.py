@@ -62,8 +62,11 @@ class Server:
 
     def routes_lost(self, lost: Callable[[Route], bool]) -> None:
         for node, requests in list(self._standing.items()):
-            for number in [number for number, found in requests.items() if lost(found.route)]:
-                self.end(node, number)
+            for number, found in list(requests.items()):
+                if lost(found.route):
+                    self.end(node, number)
+                    # The news may be old, and the request from after that node came back.
+                    found.route.send({"type": "dropped", "re": number})
 
     def _keep(self, number: int, standing: Standing) -> None:
         node = standing.route.node

@@ -75,6 +75,7 @@ class Exchanges:
     def ask(self, node: str, request: Frame, *, standing: bool = False) -> Exchange | None:
         """Send ``request`` now, unless there is no route."""
         if (route := self._mesh.route(node)) is None:
+            self._mesh.ask_for_news()
             return None
         self._count += 1
         route.send(request | {"id": self._count})
@@ -86,15 +87,16 @@ class Exchanges:
         self, node: str, request: Frame, until: float, *, standing: bool = False
     ) -> Exchange | None:
         """Like `ask`, but wait for a route until the given time."""
-        if self._mesh.route(node) is None:
-            with trio.move_on_at(until):
-                await self._mesh.changes.until(lambda: self._mesh.route(node))
+        if (exchange := self.ask(node, request, standing=standing)) is not None:
+            return exchange
+        with trio.move_on_at(until):
+            await self._mesh.changes.until(lambda: self._mesh.route(node))
         return self.ask(node, request, standing=standing)
 
     def receive(self, route: Route, reply: Frame) -> None:
         exchange = self._open.get(reply["re"])
         if exchange is not None and exchange.route.node == route.node:
-            exchange.put(reply)
+            exchange.close() if reply["type"] == "dropped" else exchange.put(reply)
 
     def routes_lost(self, lost: Callable[[Route], bool]) -> None:
         for exchange in [found for found in self._open.values() if lost(found.route)]:

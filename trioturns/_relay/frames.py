@@ -127,6 +127,7 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
     "denied": {},
     # Routing.
     "peers": {"down": _list_of(_node), "up": _list_of(_node)},
+    "news": {},
     # Requests.
     "stop": {"id": _count, "turn": _text, "reason": _one_of(["stopped", "gone"]), "force": _flag},
     "send": {"id": _count, "turn": _text, "message": _value},
@@ -138,6 +139,7 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
     "cancel": {"id": _count},
     # Replies.
     "receipt": {"re": _count, "state": _one_of(ReceiptState), "status": _status},
+    "dropped": {"re": _count},
     "answer": {"re": _count, "ok": _flag},
     "subscribed": {"re": _count, "seq": _count},
     "values": {

@@ -11,6 +11,7 @@ from . import frames
 from .frames import Frame, ProtocolError
 from .handshake import Identity
 from .link import BATCH_BYTES, Link
+from .news import News
 
 MAX_NODES: Final = 10_000
 
@@ -57,6 +58,7 @@ class Mesh:
         #: Two nodes that dial each other at once keep both links. The newest is used.
         self.links: dict[str, list[Link]] = {}
         self.changes = Changes()
+        self.news = News()
         #: The last nodes that have been in reach.
         self.met: dict[str, None] = {}
 
@@ -67,6 +69,10 @@ class Mesh:
             if node in links[-1].beyond:
                 return Route(links[-1], node)
         return None
+
+    def ask_for_news(self) -> None:
+        for links in self.links.values():
+            links[-1].send('{"type":"news"}')
 
     def settled_links(self) -> int:
         """Count the peers that have told us which nodes lie beyond them."""
@@ -86,6 +92,7 @@ class Mesh:
             self._gained()
             await link.run(self._receive)
         finally:
+            self.news.forget(link)
             self.links[node].remove(link)
             if not self.links[node]:
                 del self.links[node]
@@ -96,10 +103,8 @@ class Mesh:
             self._gained()
 
     def _tell_others(self, node: str, *, down: bool, up: bool) -> None:
-        text = frames.encode({"type": "peers", "down": [node] * down, "up": [node] * up})
-        for other, links in self.links.items():
-            for link in links if other != node else ():
-                link.send(text, bulk=True)  # Behind what that node sent before it went.
+        others = (link for other, links in self.links.items() if other != node for link in links)
+        self.news.add(others, node, down=down, up=up)
 
     def _gained(self) -> None:
         self.handler.routes_gained()
@@ -116,10 +121,14 @@ class Mesh:
             raise ProtocolError("the peer began a second handshake")
         if kind == "peers":
             self._note_peers(link, set(frame["down"]), frame["up"])
+        elif kind == "news":
+            self.news.tell(link)
         elif to == self.me.node and "from" in frame:
             with contextlib.suppress(ProtocolError):  # The peer only passed it on.
                 self.handler.receive(Route(link, frame["from"]), frame)
         elif to == self.me.node:
+            if kind == "subscribe":
+                self.news.hurry(link)
             self.handler.receive(Route(link, link.peer.node), frame)
         elif "from" not in frame and to in self.links:  # One hop, never two.
             onward = {name: frame[name] for name in ("type", *frames.SCHEMAS[kind])}

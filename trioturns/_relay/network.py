@@ -54,6 +54,7 @@ class Network:
         self._closing = False
 
     async def start(self) -> None:
+        self._tasks.start_soon(self.mesh.news.spread)
         peers = self._config._peers
         if (listen := self._config._listen) is not None:
             try:
