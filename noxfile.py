@@ -12,6 +12,7 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = ".[otel,postgres,prices,sdk]"
+PARALLEL = ["-n", "3", "--dist", "loadgroup", "-q"]
 
 
 def install(session, *groups):
@@ -51,7 +52,7 @@ def tests(session):
     """Run the tests on the installed package, with warnings as errors."""
     install(session, "test")
     away_from_the_source(session)
-    session.run("pytest", *(session.posargs or ["-n", "3", "--dist", "loadgroup", "-q"]))
+    session.run("pytest", *(session.posargs or PARALLEL))
 
 
 @nox.session
@@ -59,6 +60,14 @@ def docs(session):
     """Build the manual in build/docs, with warnings as errors."""
     install(session, "docs")
     session.run("sphinx-build", "-W", "--keep-going", "-q", "-E", "docs", "build/docs")
+
+
+@nox.session
+def coverage(session):
+    """Measure branch coverage, child processes included, and fail below 95%."""
+    install(session, "test", "coverage")
+    away_from_the_source(session)
+    session.run("python", "-m", "tests.measure", *(session.posargs or PARALLEL))
 
 
 @nox.session
