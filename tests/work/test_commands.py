@@ -12,6 +12,7 @@ import trioturns
 from tests.helpers import ROOT, open_descriptors, program, script
 from trioturns import open_command, run_command
 from trioturns._work import keepers
+from trioturns._work.wire import Wire
 
 
 def sh(text):
@@ -275,3 +276,15 @@ async def test_a_warm_keeper_follows_the_umask():
         assert (await run_command(sh("umask"))).stdout == b"0073\n"
     finally:
         os.umask(before)
+
+
+async def test_many_small_writes_arrive_whole_in_a_few_messages(monkeypatch):
+    async def counting(wire):
+        messages.append(await receive(wire))
+        return messages[-1]
+
+    messages, receive = [], Wire.receive
+    monkeypatch.setattr(Wire, "receive", counting)
+    done = await run_command(sh("for n in $(seq 50000); do echo $n; echo $n >&2; done"))
+    assert done.stdout == done.stderr == b"".join(b"%d\n" % n for n in range(1, 50001))
+    assert len(messages) < 10  # Or their backlog would hold up the order to stop.

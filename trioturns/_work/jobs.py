@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import marshal
 import math
 import os
@@ -40,7 +41,7 @@ class Job:
         self._keeper: Keeper | None = keeper
         self._spec = spec
         self._pipes = pipes
-        self._output: tuple[list[bytes], list[bytes]] = [], []  # Of stderr, and of stdout.
+        self._output = io.BytesIO(), io.BytesIO()  # Of stderr, and of stdout.
         self._error: Exception | None = None
         self._grace_given = math.inf
 
@@ -126,11 +127,11 @@ class Job:
             assert self._error is not None
             raise self._error
         try:
-            while (message := await keeper.receive())[0] == "output":
-                self._output[message[1]].append(message[2])
+            while (message := await keeper.wire.receive())[0] <= 1:
+                self._output[message[0]].write(memoryview(message)[1:])
         except ConnectionError:
             return await self._sweep(keeper)
-        kind, *fields = message
+        kind, *fields = marshal.loads(message)  # noqa: S302
         if kind == "started":
             self.pid = fields[0]
             return
@@ -140,8 +141,7 @@ class Job:
             name = self._spec.args[0] if culprit == "program" else self._spec.given_cwd or "."
             self._error = OSError(number, os.strerror(number), name)
         else:
-            stderr, stdout = map(b"".join, self._output)
-            self._output = [], []
+            stderr, stdout = (output.getvalue() for output in self._output)  # With no copy.
             self.result = Result(fields[0], stdout, stderr, *fields[1:3])
         self._pool.give_back(keeper) if kind == "failed" or fields[3] else keeper.retire()
 

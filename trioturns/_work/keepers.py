@@ -8,7 +8,7 @@ import os
 import socket
 import subprocess
 import sys
-from typing import Any, Final
+from typing import Final
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -74,10 +74,6 @@ class Keeper:
         #: The inodes of the pipes that will carry the next command's output.
         self.pipes: list[int] = []
 
-    async def receive(self) -> tuple[Any, ...]:
-        message: tuple[Any, ...] = marshal.loads(await self.wire.receive())  # noqa: S302
-        return message
-
     def retire(self) -> None:
         """End a keeper that has no command."""
         self.wire.close()
@@ -121,7 +117,7 @@ class KeeperPool:
     async def _start(self) -> Keeper:
         keeper = Keeper()
         try:
-            _, keeper.pipes = await keeper.receive()
+            _, keeper.pipes = marshal.loads(await keeper.wire.receive())  # noqa: S302
         except BaseException as error:
             keeper.retire()
             if isinstance(error, ConnectionError):

@@ -11,9 +11,11 @@ Messages are marshalled tuples, each behind its length. To the keeper:
 ``("end", seconds)``
     Terminate the tree now, and kill it after this long.
 
-From the keeper: ``("ready",)`` once. Then, for each command, ``("failed", errno, culprit)``,
-or ``("started", pid, pipes)``, any number of ``("output", is_stdout, data)``, and then
-``("done", returncode, truncated, killed, reusable)``, which is sent only when the tree is gone.
+From the keeper: ``("ready", pipes)`` once. Then, for each command,
+``("failed", pipes, errno, culprit)``, or ``("started", pid)``, any output, and then
+``("done", pipes, returncode, truncated, killed, reusable)``, which is sent only when the tree is
+gone. ``pipes`` are the inodes for the next command's output. Output is not marshalled: it follows
+one byte, which is 1 for stdout and 0 for stderr.
 """
 
 HEADER_SIZE = 8

@@ -19,7 +19,7 @@ class Channel:
         self.broken = False
         #: The descriptors that have arrived.
         self.fds: list[int] = []
-        self.unsent: list[bytes | memoryview] = []
+        self.unsent: list[bytes | bytearray | memoryview] = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
         self._socket.setblocking(False)
         self._poller = poller
@@ -30,9 +30,13 @@ class Channel:
         body = marshal.dumps(message)
         self.unsent += len(body).to_bytes(HEADER_SIZE), body
 
+    def queue_output(self, is_stdout: bool, data: bytearray) -> None:
+        self.unsent += (len(data) + 1).to_bytes(HEADER_SIZE) + is_stdout.to_bytes(), data
+
     def flush(self) -> None:
+        """Send once. However much waits, the keeper must get back to reading its orders."""
         try:
-            while self.unsent and not self.broken:
+            if self.unsent and not self.broken:
                 sent = self._socket.sendmsg(self.unsent[:64])
                 while sent and sent >= len(self.unsent[0]):
                     sent -= len(self.unsent.pop(0))

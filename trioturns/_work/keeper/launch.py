@@ -8,6 +8,8 @@ from .channel import Channel
 from .lean import signal
 
 _RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # What we may have as ignored.
+#: Output is passed on in pieces of this size, so a chatty command seldom wakes the application.
+_PIECE = 128 << 10
 
 
 class LaunchError(Exception):
@@ -56,6 +58,7 @@ class Capture:
         self.truncated = False
         self._stdout = out
         self._room = {out: 0, err: 0}
+        self._gathered = {out: bytearray(), err: bytearray()}
         self._open = {self._in, out, err}
         for fd in self._open:
             os.set_blocking(fd, False)
@@ -90,8 +93,15 @@ class Capture:
         self.truncated |= len(data) > room
         if kept := data[:room]:
             self._room[fd] -= len(kept)
-            self._channel.queue("output", fd == self._stdout, kept)
+            self._gathered[fd] += kept
+            if len(self._gathered[fd]) >= _PIECE:
+                self._pass_on(fd)
         return bool(data)
+
+    def _pass_on(self, fd: int) -> None:
+        if data := self._gathered[fd]:
+            self._gathered[fd] = bytearray()
+            self._channel.queue_output(fd == self._stdout, data)
 
     def finish(self) -> None:
         """Take what the pipes hold. A process outside the tree may still have them open."""
@@ -99,6 +109,7 @@ class Capture:
             for _ in range(64):
                 if not self.pump(fd):
                     break
+            self._pass_on(fd)
         for fd in list(self._open):
             self._close(fd)
 
