@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -42,12 +43,11 @@ _FIXED_VARIABLES: Final = {
     "SSH_ASKPASS_REQUIRE": "never",
 }
 #: What git needs to be the user's git. GIT_DIR and its like would point it elsewhere.
-_PASSED_ON: Final = (
-    "SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSL_", "GIT_PROXY_", "GIT_CONFIG_", "GIT_AUTHOR_",
-    "GIT_COMMITTER_", "GIT_ASKPASS", "GIT_EXEC_PATH", "GIT_ALLOW_PROTOCOL", "XDG_CONFIG_HOME",
-    "SSL_CERT_", "CURL_CA_BUNDLE", "GNUPGHOME", "EMAIL", "HTTP_PROXY", "HTTPS_PROXY",
-    "ALL_PROXY", "NO_PROXY",
-)  # fmt: skip
+_PASSED_ON: Final = re.compile(
+    r"GIT_(SSH|SSL_|PROXY_|CONFIG_|AUTHOR_|COMMITTER_)\w*|GIT_(ASKPASS|EXEC_PATH|ALLOW_PROTOCOL)"
+    r"|SSH_AUTH_SOCK|XDG_CONFIG_HOME|SSL_CERT_(FILE|DIR)|CURL_CA_BUNDLE|GNUPGHOME|EMAIL"
+    r"|(?i:(HTTPS?|ALL|NO)_PROXY)"
+)
 
 
 class GitError(subprocess.CalledProcessError):
@@ -61,9 +61,7 @@ class GitError(subprocess.CalledProcessError):
 
 
 def _environment() -> dict[str, str]:
-    theirs = {
-        name: value for name, value in os.environ.items() if name.upper().startswith(_PASSED_ON)
-    }
+    theirs = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
     return lowlevel.default_environment() | theirs | _FIXED_VARIABLES
 
 
@@ -136,6 +134,8 @@ async def _worktree(repo: Path, rev: str) -> Path:
 
 async def _resolve(repo: Path, rev: str) -> tuple[Path, str]:
     """Return the repository's shared git directory, and the commit that ``rev`` names."""
+    if not repo.is_dir():
+        raise ValueError("repo is not a directory: pass the path of a clone")
     try:
         found = await _run("rev-parse", "--git-common-dir", cwd=repo)
     except GitError as error:

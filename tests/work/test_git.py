@@ -65,6 +65,8 @@ async def test_a_rev_is_never_an_option(node, repo, temp, rev):
 async def test_misuse(node, repo, temp):
     with pytest.raises(ValueError, match="not a git repository"):
         await node.run_turn(git.worktree, temp, "HEAD")
+    with pytest.raises(ValueError, match="not a directory"):
+        await node.run_turn(git.worktree, temp / "absent", "HEAD")
     with pytest.raises(RuntimeError, match="needs a turn"):
         await git.worktree(repo, "HEAD")
     with pytest.raises(git.GitError) as caught:
@@ -204,3 +206,12 @@ async def test_a_live_worktree_whose_folder_is_out_of_sight_is_not_reclaimed(nod
         return await git.run("status", "--porcelain", cwd=tree)
 
     assert await node.run_turn(body) == ""
+
+
+async def test_git_gets_the_users_settings_and_none_of_the_applications_secrets(repo, monkeypatch):
+    wanted = {"EMAIL", "no_proxy", "GIT_SSH_COMMAND", "SSL_CERT_DIR"}
+    secrets = {"EMAIL_HOST_PASSWORD", "email", "HTTP_PROXY_TOKEN", "SSL_CERT_PASSPHRASE"}
+    for name in wanted | secrets:
+        monkeypatch.setenv(name, "x")
+    printed = await git.run("-c", "alias.variables=!env", "variables", cwd=repo)
+    assert {line.partition("=")[0] for line in printed.splitlines()} & (wanted | secrets) == wanted
