@@ -130,6 +130,7 @@ async def test_each_mistake_gets_one_clear_line(tmp_path):
             ({"peers": node.relay.url}, 2, "TRIOTURNS_SECRET"),
             ({"store": tmp_path / "typo.db"}, 2, "no store at"),
             ({"store": f"postgres://u:{PASSWORD}@{closed}/d"}, 3, "connection refused"),
+            ({"store": f"postgres:/u:{PASSWORD}@{closed}/d"}, 2, "a file or a URL"),
             ({}, 2, "--peer"),
         ]
         for variables, code, words in cases:

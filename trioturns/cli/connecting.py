@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import pathlib
+import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Final, TypeVar
@@ -71,9 +72,10 @@ class Cluster:
         text = (self.store or "").strip()
         if not text or ("://" in text and not text.lower().startswith("sqlite:///")):
             return text or None
-        if "=" in text and "password" in text:
-            raise Problem("--store must be a file or a URL, like postgresql://host/database")
         path = pathlib.Path(text.partition(":///")[2] or text).expanduser()
+        # A mistyped URL must not be quoted.
+        if re.search(r"password\s*=|:.*@", str(path)) and not path.exists():
+            raise Problem("--store must be a file or a URL, like postgresql://host/database")
         if must_exist and not path.exists():  # A typing mistake must not make an empty store.
             raise Problem(f"there is no store at {path.absolute()}")
         return path
