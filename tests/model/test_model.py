@@ -340,3 +340,15 @@ async def test_bytes_that_h11_rejects_are_not_quoted(nursery):
             await model.complete(ASK)
     printed = "".join(traceback.format_exception(caught.value))
     assert "illegal chunk header" in printed and "PRIVATE" not in printed
+
+
+async def test_escapes_in_a_url_are_kept():
+    def answer(request):
+        paths.append(request.url.raw_path)
+        return httpx.Response(404)
+
+    paths, url = [], "http://127.0.0.1/org%2Fmodel/v1/?version=1"
+    async with Model("m", base_url=url, transport=httpx.MockTransport(answer)) as model:
+        with pytest.raises(ModelError):
+            await model.complete(ASK)
+    assert paths == [b"/org%2Fmodel/v1/chat/completions?version=1"]

@@ -189,7 +189,7 @@ def _endpoint(base_url: str) -> httpx.URL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError("base_url must be an http or https URL, like http://localhost:11434/v1")
-    path = url.path.rstrip("/").removesuffix("/chat/completions")
+    path = url.raw_path.decode().partition("?")[0].rstrip("/").removesuffix("/chat/completions")
     return url.copy_with(path=f"{path}/chat/completions")
 
 
