@@ -215,3 +215,36 @@ async def test_rows_are_pulled_as_soon_as_those_before_them_get_their_keys(autoj
         )
         await collect(rows)
     assert began[149] <= began[0]
+
+
+async def rows_pulled(node, **options):
+    async def work(row):
+        await forever()
+
+    count = itertools.count()
+    async with node.intake(work, (next(count) for _ in itertools.count()), **options):
+        await trio.sleep(100)
+    return next(count)
+
+
+async def test_refusals_do_not_drain_the_source(autojump_clock):
+    async def with_one_key():
+        return await rows_pulled(node, lane="wide", keys=lambda row: ["k"])
+
+    lanes = {"full": trioturns.Lane(1, max_waiting=1), "wide": 4}
+    async with trioturns.open_node(lanes=lanes) as node:
+        for _ in range(2):
+            await node.start_turn(forever, lane="full")
+        assert await rows_pulled(node, lane="full") == 1
+        assert await node.run_turn(with_one_key) == 101  # A child can't queue for its key.
+
+
+async def test_a_retry_that_never_begins_does_not_hide_the_failure(node, autojump_clock):
+    source = trioturns.StopSource()
+
+    async def work(row):
+        trioturns.defer(source.stop)
+        raise ValueError
+
+    intake = node.intake(work, [1], lane="one", attempts=3, stop_on=[source.signal])
+    assert await collect(intake) == [(1, "failed")]

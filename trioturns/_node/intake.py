@@ -73,6 +73,9 @@ class Intake(Generic[Row, T]):
         self._ready: list[_Job[Row]] = []  # A heap: the oldest row goes first.
         self._runs: set[Run] = set()
         self._waiting: list[Run] = []
+        #: The numbers of the rows that back off after a refusal, for a key or for anything else.
+        self._key_busy: set[int] = set()
+        self._no_room: set[int] = set()
         self._results: deque[tuple[Row, Ending[T]]] = deque()
         self._error: Exception | None = None
         self._starting = self._pulled_all = self._over = False
@@ -128,6 +131,8 @@ class Intake(Generic[Row, T]):
         return (
             not self._ready
             and self._slot_free()
+            and not self._no_room
+            and len(self._waiting) + len(self._key_busy) < MAX_AWAITING_KEYS
             and len(self._results) < MAX_UNREAD_RESULTS
             and len(self._unfinished) - len(self._runs) < MAX_AWAITING_RETRY
         )
@@ -154,6 +159,8 @@ class Intake(Generic[Row, T]):
         self._changes.notify()
 
     def _make_ready(self, job: _Job[Row]) -> None:
+        self._key_busy.discard(job.number)
+        self._no_room.discard(job.number)
         heapq.heappush(self._ready, job)
         self._changes.notify()
 
@@ -176,6 +183,7 @@ class Intake(Generic[Row, T]):
                     self._finish(job)
                 else:
                     job.refusals += 1
+                    (self._key_busy if isinstance(refusal, Busy) else self._no_room).add(job.number)
                     followers.start_soon(self._retry_later, job, job.refusals)
             except Refused as refusal:
                 self._error = refusal
@@ -190,8 +198,10 @@ class Intake(Generic[Row, T]):
 
     async def _follow(self, job: _Job[Row], run: Run) -> None:
         await run.changes.until(lambda: run.ending)
-        ending = job.last_ending = run.ending
+        ending = run.ending
         assert ending is not None
+        if job.last_ending is None or ending.status is not Status.NEVER_STARTED:
+            job.last_ending = ending  # A retry that never began must not hide an attempt that did.
         self._runs.remove(run)
         self._changes.notify()
         job.attempts += 1
