@@ -164,3 +164,13 @@ async def test_children_nest_only_so_deep(node, autojump_clock):
 
     with pytest.raises(RecursionError, match="64"):
         await node.run_turn(recurse)
+
+
+async def test_a_parent_that_crashes_forces_its_children_when_its_grace_ends(node, autojump_clock):
+    async def parent():
+        await node.start_turn(forever, stop_mode="ask", grace=200)
+        await trio.sleep(1)
+        raise ValueError
+
+    ending = await (await node.start_turn(parent, grace=3)).wait()
+    assert (ending.status, trio.current_time()) == ("failed", 4)

@@ -304,3 +304,50 @@ async def test_a_step_that_is_not_worth_finishing_is_cut_as_usual(node, stop_mod
     ending = await turn.wait()
     assert (ending.status, ending.crash) == ("stopped", None)
     assert trio.current_time() - stopped_at == (2 if stop_mode == "ask" else 0)
+
+
+@pytest.mark.parametrize(("body_takes", "writes"), [(0, 0), (2.5, 3)])
+async def test_a_task_that_the_body_leaves_behind_begins_no_new_write(
+    node, autojump_clock, body_takes, writes
+):
+    log = []
+
+    async def keep_writing():
+        try:
+            while True:
+                with must_finish():
+                    await trio.sleep(1)
+                    with must_finish():
+                        log.append("written")
+        finally:
+            with finalizer(), must_finish():
+                log.append("cleaned up")
+
+    async def body():
+        trioturns.current_turn().nursery.start_soon(keep_writing)
+        child = await node.start_turn(trio.sleep, 10) if body_takes else None
+        if body_takes:
+            await trio.sleep(body_takes)
+        return child
+
+    child = await node.run_turn(body)
+    assert log == ["written"] * writes + ["cleaned up"]
+    assert child is None or (await child.wait()).status == "completed"
+
+
+async def test_a_shared_write_in_on_end_shares_its_limit(autojump_clock, caplog):
+    async def on_end(ending):
+        await trio.sleep(20)
+        with must_finish(timeout=1):
+            await trio.sleep(5)
+        with pytest.raises(trioturns.Stopped), must_finish():
+            log.append("second")
+            await forever()
+        with must_finish():
+            log.append("third")
+
+    log = []
+    async with trioturns.open_node(on_end=on_end) as node:
+        await node.run_turn(nothing)
+    assert (log, trio.current_time()) == (["second"], 30)
+    assert [message.endswith("ran out of time") for message in caplog.messages] == [True]

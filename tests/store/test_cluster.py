@@ -10,6 +10,7 @@ import trio
 import trioturns
 from tests.helpers import deaf, eventually, forever, nothing, reaches, worker
 from trioturns import Lane, open_node
+from trioturns._node import admission
 
 LANES = {"shared": Lane(1, shared=True)}
 
@@ -235,3 +236,32 @@ async def test_a_stop_that_comes_during_cleanup_waits_for_it(pair):
 
     turn = await reaches(await pair[0].start_turn(body), "finalizing")
     assert (await pair[1].stop_turn(turn.id)).status == "completed"
+
+
+async def test_no_wait_is_enough_for_a_shared_lane_with_room(pair, monkeypatch):
+    monkeypatch.setattr(admission, "WRITE_ALLOWANCE", 60)  # However slow the machine is.
+    a, b = pair
+    holder = await a.start_turn(forever, lane="shared", queue_timeout=0)
+    await reaches(holder)
+    with trio.fail_after(20):
+        ending = await (await b.start_turn(nothing, lane="shared", queue_timeout=0)).wait()
+    assert (ending.status, ending.reason) == ("never_started", "deadline")
+
+
+async def test_work_that_has_ended_is_no_longer_called_abandoned(pair):
+    a, b = pair
+    work_over, cleaned_up = trio.Event(), trio.Event()
+
+    async def body():
+        trioturns.defer(cleaned_up.wait)
+        with trio.CancelScope(shield=True):
+            await work_over.wait()
+
+    turn = await reaches(await a.start_turn(body))
+    assert (await a.stop_turn(turn.id, force=True)).state == "abandoned"
+    work_over.set()
+    await reaches(turn, "finalizing")
+    await a.usage()  # A round trip, so that the store has what this node knows.
+    receipt, held = await b.stop_turn(turn.id, wait=False), a.statistics().held
+    cleaned_up.set()
+    assert (receipt.state, held) == ("stopping", 0)

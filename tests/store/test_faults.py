@@ -324,7 +324,12 @@ async def test_a_node_that_has_only_lost_the_store_is_asked_how_its_turn_ended(p
     assert [ending.status for ending in ours] == ["completed"]
 
 
-async def test_a_stop_that_meets_a_start_which_then_fails_still_returns(tmp_path):
+async def test_a_stop_or_a_watch_that_meets_a_start_which_then_fails_still_ends(tmp_path):
+    async def watch(turn_id, task_status):
+        async with node.watch(turn_id) as events:
+            task_status.started()
+            assert [event.status async for event in events] == ["never_started"]
+
     async def stop(turn_id):
         receipts.append(await node.stop_turn(turn_id))
 
@@ -342,6 +347,7 @@ async def test_a_stop_that_meets_a_start_which_then_fails_still_returns(tmp_path
                     nursery.start_soon(start_a_turn)
                     # Another node can read the id as soon as the store has it.
                     [run] = (await eventually(lambda: node._runner.live)).values()
+                    await nursery.start(watch, run.id)
                     nursery.start_soon(stop, run.id)
                     await eventually(lambda: run.signal.stopped)
                     start.cancel()

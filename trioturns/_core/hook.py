@@ -10,10 +10,13 @@ import trio
 
 from .calls import Call
 from .ending import Ending
+from .lifecycle import Reason
 from .loop import Loop
 from .refusals import OverBudget
 from .region import NEVER, OUTSIDE, Root
 from .run import Host, Run
+from .signal import Stopped, StopSignal
+from .steps import Step
 
 
 class Hook(Root):
@@ -23,6 +26,27 @@ class Hook(Root):
         self._host = host
         self._turn_id, self._owner = ending.turn_id, ending.owner
         self._run = run
+        self._overdue = StopSignal()
+        self._limits: dict[Step, object] = {}
+
+    @property
+    def overdue(self) -> StopSignal:
+        return self._overdue
+
+    def time_up(self) -> None:
+        self._overdue._fire(Reason.DEADLINE)
+
+    def check(self) -> None:
+        if self._overdue.stopped:
+            raise Stopped(Reason.DEADLINE)
+
+    def hold(self, step: Step) -> None:
+        """No stop will start a shared write's limit, so it has the hook's."""
+        if not (step.cleanup or step.parent.protected):
+            self._limits[step] = self._overdue._listen(step._expire)
+
+    def release(self, step: Step) -> None:
+        self._overdue._forget(self._limits.pop(step, None))
 
     @property
     def loop(self) -> Loop:

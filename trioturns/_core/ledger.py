@@ -37,7 +37,7 @@ class Ledger:
     escalated: bool = False
     abandoned: bool = False
 
-    def stop_children(self, reason: Reason | None) -> None:
+    def stop_children(self, reason: Reason | None, *, force: bool = False) -> None:
         """Pass a stop on. A child of a protected step is part of that step."""
         for child, region in list(self.children.items()):
             while region.closed:
@@ -46,7 +46,7 @@ class Ledger:
                 if region.overdue.stopped:
                     child.stop(reason or Reason.DEADLINE, force=True)
             elif reason is not None:
-                child.stop(reason, force=self.overdue.stopped)
+                child.stop(reason, force=force or self.overdue.stopped)
 
     async def wait_for_children(self) -> None:
         while self.children:

@@ -28,7 +28,12 @@ if TYPE_CHECKING:
 
 # Python 3.11 is slow to get a member from its enumeration, and every turn needs these.
 _REGISTERING, _REGISTER = State.REGISTERING, Move.REGISTER
+_ABANDONED, _WORK_OVER = State.ABANDONED, Move.WORK_OVER
 _RELEASE, _FINISHED = Move.RELEASE, EventKind.FINISHED
+
+
+class BodyOver(Stopped):
+    """Refuses a step to a task that its turn's body has left behind. It stops nothing else."""
 
 
 class Host(Protocol):
@@ -44,6 +49,8 @@ class Host(Protocol):
     lost_at: float
 
     def announce(self, run: Run, kind: EventKind) -> None: ...
+
+    def no_longer_abandoned(self, run: Run) -> None: ...
 
     def withdraw(self, run: Run) -> None:
         """Take a waiting turn out of its lane's queue, and give it a task to end in."""
@@ -146,8 +153,13 @@ class Run(Root):
         """Nobody gets this turn, but a stop that found its id in the store may be waiting."""
         about = self.options.keys, self.options.owner, self.options.tags
         self.ending = Ending(self.id, Status.NEVER_STARTED, None, *about)
-        self.changes.notify()
+        self._wake_waiters()
         self.leave_elder()
+
+    def _wake_waiters(self) -> None:
+        self.changes.notify()
+        if self.ledger is not None:
+            self.ledger.mailbox.notify()
 
     def _follow(self, signal: StopSignal) -> None:
         self.stop(signal.reason or Reason.STOPPED)
@@ -197,6 +209,12 @@ class Run(Root):
             if self.elder is not None and self.elder.ladder is not None:
                 self.elder.ladder.look_again()
 
+    def finalize(self) -> None:
+        was = self.state
+        self.state = TRANSITIONS[was][_WORK_OVER]
+        if was is _ABANDONED:
+            self.host.no_longer_abandoned(self)
+
     def dismiss_ladder(self) -> None:
         if self.ladder is not None:
             self.ladder.dismiss()
@@ -206,9 +224,7 @@ class Run(Root):
         self.move(_RELEASE)
         self.ending = ending
         self.host.announce(self, _FINISHED)
-        self.changes.notify()
-        if self.ledger is not None:
-            self.ledger.mailbox.notify()
+        self._wake_waiters()
         if self.elder is not None:
             self.elder.books().calls.update((call.id, call) for call in ending.calls)
             self.leave_elder()
@@ -291,6 +307,12 @@ class Run(Root):
     def check(self) -> None:
         if (reason := self.stop_reason()) is not None:
             raise Stopped(reason)
+
+    def open_step(self, step: Step) -> None:
+        if self.body_over and self.nursery and not (step.cleanup or step.parent.protected):
+            step.parent.check()
+            raise BodyOver
+        step.open()
 
     def hold(self, step: Step) -> None:
         self.books().steps.add(step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable
@@ -16,8 +17,8 @@ from .hook import Hook
 from .instruments import Instrument, TurnStart, observe
 from .ladder import Ladder
 from .ledger import Ledger
-from .lifecycle import NOTICES, BodyEnd, EventKind, Move, Reason, State, status_of
-from .run import Host, Run
+from .lifecycle import NOTICES, BodyEnd, EventKind, Reason, State, status_of
+from .run import BodyOver, Host, Run
 from .signal import REGION, Stopped
 from .steps import finalizer
 
@@ -27,7 +28,7 @@ INTERRUPTS: Final = (KeyboardInterrupt, SystemExit)
 _STOPS: Final = (trio.Cancelled, Stopped, *INTERRUPTS)
 # Python 3.11 is slow to get a member from its enumeration, and every turn needs these.
 _NEVER_BEGAN, _RETURNED = BodyEnd.NEVER_BEGAN, BodyEnd.RETURNED
-_STARTED, _WORK_OVER = EventKind.STARTED, Move.WORK_OVER
+_STARTED = EventKind.STARTED
 
 
 @disable_ki_protection
@@ -72,9 +73,7 @@ async def run_turn_task(run: Run) -> None:
                 end, reason, error = _judge(run, end, reason, error, from_tasks)
 
         if run.ledger is not None and run.ledger.children:
-            if not run.signal.stopped:
-                run.dismiss_ladder()
-            await run.ledger.wait_for_children()
+            await _see_children_out(run, run.ledger, crashed=end is BodyEnd.CRASHED)
         _work_over(run)
         if run.ledger is not None:
             await _run_deferred(run, run.ledger)
@@ -115,7 +114,7 @@ def _heed(run: Run, error: BaseException) -> None:
         if isinstance(leaf, INTERRUPTS):
             run.stop(Reason.SHUTDOWN)
             run.host.interrupt(leaf)
-        elif isinstance(leaf, Stopped):
+        elif isinstance(leaf, Stopped) and not isinstance(leaf, BodyOver):
             run.stop(leaf.reason)  # It may come from a signal that isn't the turn's.
 
 
@@ -163,12 +162,23 @@ def _judge(
     return BodyEnd.CRASHED, None if task_crashed_first else reason, crash
 
 
+async def _see_children_out(run: Run, ledger: Ledger, *, crashed: bool) -> None:
+    timer = None
+    if not run.signal.stopped:
+        run.dismiss_ladder()
+        if crashed:
+            force = functools.partial(ledger.stop_children, Reason.STOPPED, force=True)
+            timer = run.loop.call_later(run.options.grace, force)
+    await ledger.wait_for_children()
+    run.loop.cancel(timer)
+
+
 def _work_over(run: Run) -> None:
     if run.signal._fired is None:
         run.signal._clock = None  # The deadline no longer applies.
         run.stop_at(math.inf)
     run.dismiss_ladder()
-    run.move(_WORK_OVER)
+    run.finalize()
     run.fn, run.args, run.nursery = None, (), None
 
 
@@ -187,7 +197,7 @@ async def _run_deferred(run: Run, ledger: Ledger) -> None:
         await ledger.wait_for_children()
         run.dismiss_ladder()
         if run.state is State.ABANDONED:
-            run.move(Move.WORK_OVER)
+            run.finalize()
     for call_id in list(ledger.unsettled):  # As of a worker that was killed.
         run.settle_call(ledger.calls[call_id], True)
 
@@ -228,14 +238,17 @@ def _ending(
 async def call_on_end(host: Host, ending: Ending[Any], run: Run | None) -> None:
     """Call the application's hook outside every turn. Its failure is logged, no more."""
     assert host.on_end is not None
-    REGION.set(Hook(host, ending, run))
-    limit = trio.move_on_after(ON_END_TIMEOUT)
+    hook = Hook(host, ending, run)
+    REGION.set(hook)
+    timer = host.loop.call_later(ON_END_TIMEOUT, hook.time_up)
     try:
-        with limit:
+        with trio.CancelScope() as scope, hook.overdue.on_stop(scope.cancel):
             await call_either(host.on_end, ending)
     except BaseException as error:
         _pass_on_interrupts(host, error)
-        if (crash := without(error, (trio.Cancelled, *INTERRUPTS))) is not None:
+        expected = _STOPS if hook.overdue.stopped else (trio.Cancelled, *INTERRUPTS)
+        if (crash := without(error, expected)) is not None:
             LOGGER.error("on_end of turn %s raised %s", ending.turn_id, describe(crash))
-    if limit.cancel_called:
+    host.loop.cancel(timer)
+    if hook.overdue.stopped:
         LOGGER.error("on_end of turn %s ran out of time", ending.turn_id)

@@ -16,7 +16,7 @@ from .._core.refusals import NodeClosing, OverBudget, Refused
 from .._core.region import OUTSIDE, Region, current_region
 from .._core.run import Run
 from .._core.task import run_turn_task
-from .lanes import Gate
+from .lanes import Gate, SharedGate
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -126,8 +126,22 @@ class Admission:
         elif run.options.if_busy is IfBusy.REPLACE:
             self._runner.store.displace(run)
         if not run.admitted and run.signal._fired is None:
-            run.stop_at(run.loop.now() + run.options.queue_timeout)
             self._runner.store.note(run)
+            self._limit_wait(run)
+
+    def _limit_wait(self, run: Run) -> None:
+        now, gate = run.loop.now(), self.gates.get(run.options.lane or "")
+        limit = now + run.options.queue_timeout
+        if not (run.has_keys and isinstance(gate, SharedGate) and limit < now + WRITE_ALLOWANCE):
+            return run.stop_at(limit)
+
+        def answered() -> None:
+            if run.state is _QUEUED and not run.admitted:
+                run.stop_at(limit)
+
+        # Only the store knows whether a slot is free, and asking it is not yet queueing.
+        run.stop_at(now + WRITE_ALLOWANCE)
+        gate.store.after_writing(answered)
 
     def keys_granted(self, run: Run) -> None:
         if not run.has_keys:

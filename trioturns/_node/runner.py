@@ -131,6 +131,10 @@ class Runner:
             )
             self.bus.publish(event)
 
+    def no_longer_abandoned(self, run: Run) -> None:
+        self.held.remove(run)
+        self.store.note(run)
+
     def withdraw(self, run: Run) -> None:
         self.admission.withdraw(run)
 
@@ -140,7 +144,6 @@ class Runner:
     def _released(self, ending: Ending[Any]) -> None:
         run = self.live[ending.turn_id]
         self.admission.leave(run)
-        self.held.discard(run)
         self.endings[ending.status] += 1
         self.escalated += ending.escalated
         self.recent.add(ending)

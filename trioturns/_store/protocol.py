@@ -130,6 +130,9 @@ class SharedStore(Store, Protocol):
     def request_slot(self, turn: Entry) -> None:
         """Join the queue of the turn's shared lane."""
 
+    def after_writing(self, then: Callable[[], None]) -> None:
+        """Call ``then`` when all that was asked so far is stored, and its news delivered."""
+
     def set_lane(self, lane: str, *, limit: int | None = None, pause: float = 0) -> None: ...
 
     async def stop(

@@ -131,6 +131,9 @@ class SqlStore:
         self._pump.awaiting_slots.add(turn.id)
         self._pump.wake()
 
+    def after_writing(self, then: Callable[[], None]) -> None:
+        self._pump.after_writing(then, patient=True)
+
     def set_lane(self, lane: str, *, limit: int | None = None, pause: float = 0) -> None:
         tells = self._pump.tells
         if limit is not None:
@@ -144,7 +147,7 @@ class SqlStore:
         if turn.id in self._begun:
             return then(turn)
         self._pump.tells.states[turn.id] = State.RUNNING
-        self._pump.after_writing(functools.partial(then, turn), patient=True)
+        self.after_writing(functools.partial(then, turn))
 
     def note(self, turn: Entry, *, committed: bool = False) -> None:
         if committed:
