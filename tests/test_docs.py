@@ -32,8 +32,9 @@ PUBLIC = {
     "trioturns.asgi": "TurnStream",
     "trioturns.git": "GitError run worktree",
     "trioturns.http": "METER client sdk_client",
-    "trioturns.lowlevel": """CommandEnd Instrument Meter TurnStart back_off check_seconds close_with_turn
-        default_environment finish_if_stopped metered_call open_meter run_on_node""",
+    "trioturns.lowlevel": """CallEnd CallStart CommandEnd Instrument Meter TurnStart back_off
+        check_seconds close_with_turn default_environment finish_if_stopped metered_call
+        open_meter run_on_node""",
     "trioturns.model": "Model ModelError Reply ReplyStream TooManyRounds ToolCall",
     "trioturns.otel": "OpenTelemetry",
     "trioturns.prices": "published",

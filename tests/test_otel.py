@@ -1,19 +1,30 @@
 """Spans and metrics, through the real SDK."""
 
+import contextlib
+import math
 import types
 
+import httpx
 import pytest
+import trio
+import trio.testing
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+from opentelemetry.trace import StatusCode
 
 import trioturns
 from tests.helpers import begin, nothing
+from tests.work import in_process
+from trioturns import http, lowlevel
+from trioturns.model import Model, ModelError
 from trioturns.otel import OpenTelemetry
 from trioturns.testing import Answer, ScriptedModel
+
+AT_ONCE = {"Retry-After": "0"}
 
 
 def recorder():
@@ -76,6 +87,126 @@ async def test_turns_commands_and_calls_nest_under_the_callers_span():
         0,
         7,
     )
+
+
+def calls(seen):
+    spans = [span for span in seen.spans.get_finished_spans() if span.name.startswith("chat")]
+    assert not any("SECRET" in span.to_json() or "127.0.0.1" in span.to_json() for span in spans)
+    return spans
+
+
+def errors(seen):
+    for span in calls(seen):
+        failed = "error.type" in span.attributes
+        assert span.status.status_code is (StatusCode.ERROR if failed else StatusCode.UNSET)
+    return [span.attributes.get("error.type") for span in calls(seen)]
+
+
+async def ask(url):
+    async with Model("m", base_url=url, retries=1, trust_env=False) as model:
+        await model.complete([{"role": "user", "content": "SECRET"}])
+
+
+async def test_a_failed_attempt_is_an_error_and_its_retry_is_not():
+    seen, script = recorder(), ScriptedModel(Answer("SECRET", status=500, headers=AT_ONCE), "A")
+    async with script.serve() as url, trioturns.open_node(instrument=seen.instrument) as node:
+        await node.run_turn(ask, url)
+    assert errors(seen) == ["500", None]
+    [scope] = seen.metrics.get_metrics_data().resource_metrics[0].scope_metrics
+    [durations] = [m for m in scope.metrics if m.name == "gen_ai.client.operation.duration"]
+    assert {p.attributes.get("error.type") for p in durations.data.data_points} == {"500", None}
+
+
+async def test_a_call_in_a_process_has_its_error_and_provider():
+    seen, script = recorder(), ScriptedModel(Answer("SECRET", status=401))
+    async with trioturns.open_node(instrument=seen.instrument) as node, script.serve() as url:
+        await node.run_turn(trioturns.run_in_process, in_process.post_to_a_model, url)
+    assert errors(seen) == ["401"]
+    assert calls(seen)[0].attributes["gen_ai.provider.name"] == "openai"
+
+
+@pytest.mark.parametrize(
+    "sent", [b"SECRET\r\n\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nSECRET"]
+)
+async def test_a_broken_connection_is_an_error(sent):
+    async def break_off(stream):
+        await stream.receive_some()
+        await stream.send_all(sent)
+        await stream.send_eof()
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for _ in stream:
+                pass
+
+    async def body(port):
+        async with Model("m", base_url=f"http://127.0.0.1:{port}", retries=0, trust_env=False) as m:
+            with pytest.raises(ModelError):
+                await m.complete([])
+
+    seen, listeners = recorder(), await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with trio.open_nursery() as nursery:
+        await nursery.start(trio.serve_listeners, break_off, listeners)
+        async with trioturns.open_node(instrument=seen.instrument) as node:
+            await node.run_turn(body, listeners[0].socket.getsockname()[1])
+        nursery.cancel_scope.cancel()
+    assert errors(seen) == ["RemoteProtocolError"]
+
+
+@pytest.mark.parametrize("answer", [Answer("A", delay=math.inf), Answer("A", linger=math.inf)])
+async def test_a_stopped_call_is_no_error(answer):
+    async def body():
+        async with script.model() as model, model.stream([]) as stream:
+            async for _ in stream:
+                pass
+
+    seen, script = recorder(), ScriptedModel(answer)
+    async with trioturns.open_node(instrument=seen.instrument) as node:
+        turn = await node.start_turn(body)
+        await script.wait_for_request()
+        await trio.testing.wait_all_tasks_blocked()
+        await node.stop_turn(turn.id)
+    assert errors(seen) == [None]
+
+
+async def test_a_metered_call_has_the_provider_it_is_given_and_the_class_it_raises():
+    async def body(provider):
+        async with lowlevel.metered_call(
+            "m", max_input_tokens=1, max_output_tokens=1, provider=provider
+        ):
+            raise OSError("SECRET")
+
+    seen = recorder()
+    async with trioturns.open_node(instrument=seen.instrument) as node:
+        for provider in "cohere", None:
+            await (await node.start_turn(body, provider)).wait()
+    assert errors(seen) == ["OSError", "OSError"]
+    assert [span.attributes.get("gen_ai.provider.name") for span in calls(seen)] == ["cohere", None]
+
+
+async def test_the_provider_comes_from_a_known_host_or_else_from_the_api():
+    providers = {
+        "api.openai.com/v1/responses": "openai",
+        "api.anthropic.com/v1/chat/completions": "anthropic",
+        "api.deepseek.com/anthropic/v1/messages": "deepseek",
+        "SECRET.openai.azure.com/openai/v1/chat/completions": "azure.ai.openai",
+        "bedrock-runtime.us-east-1.amazonaws.com/model/m/invoke": "aws.bedrock",
+        "us-east5-aiplatform.googleapis.com/v1/models/m:rawPredict": "gcp.vertex_ai",
+        "api.groq.com.invalid/SECRET/chat/completions": "openai",
+        "gateway.invalid/v1/messages": "anthropic",
+        "gateway.invalid/v1/models/m:generateContent": "gcp.gen_ai",
+    }
+
+    async def body():
+        stand_in = httpx.MockTransport(lambda request: httpx.Response(200, json={}))
+        async with http.client(transport=stand_in) as client:
+            for url in providers:
+                await client.post(f"https://{url}", json={"model": "m", "messages": []})
+
+    seen = recorder()
+    async with trioturns.open_node(instrument=seen.instrument) as node:
+        await node.run_turn(body)
+    assert [span.attributes["gen_ai.provider.name"] for span in calls(seen)] == [
+        *providers.values()
+    ]
 
 
 @pytest.mark.parametrize("hook", [lambda start: 1 / 0, lambda start: lambda ending: 1 / 0])

@@ -7,13 +7,15 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
 
 from ._core import options
-from ._core.instruments import CommandEnd, Instrument, TurnStart
+from ._core.instruments import CallEnd, CallStart, CommandEnd, Instrument, TurnStart
 from ._core.metering import Meter, metered_call, open_meter
 from ._core.region import current_region
 from ._core.steps import finish_if_stopped
 from ._work.spec import default_environment
 
 __all__ = [
+    "CallEnd",
+    "CallStart",
     "CommandEnd",
     "Instrument",
     "Meter",

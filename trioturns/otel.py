@@ -84,17 +84,23 @@ class OpenTelemetry:
 
         return finish
 
-    def call(self, row: trioturns.Call, /) -> Callable[[trioturns.Call], None]:
+    def call(self, start: lowlevel.CallStart, /) -> Callable[[lowlevel.CallEnd], None]:
         """Begin a model call's span, with the names of the GenAI conventions."""
-        names = {"gen_ai.operation.name": "chat", "gen_ai.request.model": row.model}
+        names = {"gen_ai.operation.name": "chat", "gen_ai.request.model": start.row.model}
+        if start.provider is not None:
+            names["gen_ai.provider.name"] = start.provider
         span = self._tracer.start_span(
-            f"chat {row.model}", kind=trace.SpanKind.CLIENT, attributes=names
+            f"chat {start.row.model}", kind=trace.SpanKind.CLIENT, attributes=names
         )
         began = time.monotonic()
 
-        def finish(call: trioturns.Call) -> None:
+        def finish(end: lowlevel.CallEnd) -> None:
+            call = end.row
             facts = names | {"trioturns.call.accuracy": call.accuracy.value}
-            span.set_attributes(facts)
+            failure = {} if end.error is None else {"error.type": end.error}
+            if failure:
+                span.set_status(trace.StatusCode.ERROR)
+            span.set_attributes({**facts, **failure})
             span.set_attributes(
                 {
                     "gen_ai.usage.input_tokens": call.input_tokens,
@@ -108,7 +114,7 @@ class OpenTelemetry:
                 span.set_attribute("trioturns.call.cost", float(call.cost))
                 self._cost.add(float(call.cost), facts)
             span.end()
-            self._calls.record(time.monotonic() - began, facts)
+            self._calls.record(time.monotonic() - began, facts | failure)
             self._tokens.record(call.input_tokens, facts | {"gen_ai.token.type": "input"})
             self._tokens.record(call.output_tokens, facts | {"gen_ai.token.type": "output"})
 

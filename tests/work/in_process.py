@@ -90,6 +90,13 @@ async def use_everything_and_die(repo, sleep, log):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+async def post_to_a_model(url):
+    from trioturns import http  # Only this function pays for importing httpx.
+
+    async with http.client(trust_env=False) as client:
+        await client.post(f"{url}/chat/completions", json={"model": "m", "messages": []})
+
+
 async def time_out_a_command(sleep):
     with trio.move_on_after(0.2) as scope:
         await trioturns.run_command(sleep.split())

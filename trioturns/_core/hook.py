@@ -60,11 +60,11 @@ class Hook(Root):
     def budgeted(self) -> bool:
         return self._host.limits_output
 
-    async def open_call(self, call: Call, flexible: bool) -> Call:
+    async def open_call(self, call: Call, flexible: bool, provider: str | None) -> Call:
         call = attrs.evolve(call, turn_id=self._turn_id)
-        if (row := await self._host.open_call(self._owner, call, flexible)) is None:
+        if (row := await self._host.open_call(self._owner, call, flexible, provider)) is None:
             raise OverBudget("limit on cost or tokens")
         return row
 
-    def settle_call(self, call: Call, sent: bool) -> Call:
-        return self._host.settle_call(self._owner, call, sent)
+    def settle_call(self, call: Call, sent: bool, error: str | None) -> Call:
+        return self._host.settle_call(self._owner, call, sent, error)

@@ -25,6 +25,22 @@ class TurnStart:
 
 
 @attrs.frozen
+class CallStart:
+    """A paid call's row, with its upper bounds, and its provider's name if that is known."""
+
+    row: Call
+    provider: str | None
+
+
+@attrs.frozen
+class CallEnd:
+    """A paid call's final row. If it failed, ``error`` is an HTTP status or a class's name."""
+
+    row: Call
+    error: str | None
+
+
+@attrs.frozen
 class CommandEnd:
     """A command whose tree is gone. It has no ``returncode`` if it could not be run."""
 
@@ -46,7 +62,7 @@ class Instrument(Protocol):
     def command(self) -> Callable[[CommandEnd], object]:
         """A turn has started a command."""
 
-    def call(self, row: Call, /) -> Callable[[Call], object]:
+    def call(self, start: CallStart, /) -> Callable[[CallEnd], object]:
         """A turn has journalled a paid call, which it is about to send."""
 
 

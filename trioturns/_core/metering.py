@@ -12,6 +12,7 @@ import attrs
 import trio
 
 from .calls import Accuracy, Call
+from .crashes import leaves
 from .options import count, identifier
 from .region import Region, current_region
 
@@ -28,6 +29,7 @@ class Meter:
         self._region = region
         self._call = call
         self._sent = True
+        self._error: str | None = None
         self._settled = False
 
     @property
@@ -58,6 +60,16 @@ class Meter:
             accuracy=Accuracy.EXACT if exact else Accuracy.ESTIMATED,
         )
 
+    def fail(self, error: int | Exception) -> None:
+        """Tell the node's instrument that the call failed, with an HTTP status or an exception.
+
+        Only the first failure is kept, and of an exception only its class. The row is unchanged.
+        """
+        if self._error is None and isinstance(error, Exception):
+            self._error = type(next(leaves(error))).__qualname__
+        elif self._error is None:
+            self._error = f"{error:d}"
+
     def never_sent(self) -> None:
         """Declare that no byte of the request left this process. Its row is removed."""
         self.report(input_tokens=0, output_tokens=0)
@@ -68,11 +80,13 @@ class Meter:
         if not self._settled:
             self._settled = True
             region = self._region
-            self._call = region.call(region.root.settle_call, self._call, self._sent)
+            self._call = region.call(region.root.settle_call, self._call, self._sent, self._error)
         return self._call
 
 
-async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: int | None) -> Meter:
+async def open_meter(
+    model: str, *, max_input_tokens: int, max_output_tokens: int | None, provider: str | None = None
+) -> Meter:
     """The first half of `metered_call`. The caller must call `Meter.settle`."""
     region = current_region()
     assumed = ASSUMED_MAX_OUTPUT if max_output_tokens is None else max_output_tokens
@@ -85,8 +99,9 @@ async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: in
         accuracy=Accuracy.UNKNOWN,
         started_at=time.time(),
     )
+    provider = None if provider is None else identifier("provider", provider)
     region.check()
-    meter = Meter(region, *await region.on_node(_open, call, max_output_tokens is None))
+    meter = Meter(region, *await region.on_node(_open, call, max_output_tokens is None, provider))
     try:
         region.check()
     except BaseException:
@@ -96,16 +111,16 @@ async def open_meter(model: str, *, max_input_tokens: int, max_output_tokens: in
     return meter
 
 
-async def _open(call: Call, unlimited: bool) -> tuple[Call, bool]:
+async def _open(call: Call, unlimited: bool, provider: str | None) -> tuple[Call, bool]:
     await trio.lowlevel.checkpoint()
     root = current_region().root
     flexible = unlimited and root.budgeted
-    return await root.open_call(call, flexible), flexible
+    return await root.open_call(call, flexible, provider), flexible
 
 
 @contextlib.asynccontextmanager
 async def metered_call(
-    model: str, *, max_input_tokens: int, max_output_tokens: int | None
+    model: str, *, max_input_tokens: int, max_output_tokens: int | None, provider: str | None = None
 ) -> AsyncIterator[Meter]:
     """Account for one paid request, which the block sends.
 
@@ -117,12 +132,21 @@ async def metered_call(
     With ``max_output_tokens=None``, 4,096 are assumed. Under a budget that may be lowered to
     fit, and the request must then be limited to `Meter.output_limit`.
 
+    ``provider`` is for the node's instrument, which also hears of an `Exception` from the block
+    as the call's failure.
+
     After a stop it raises `Stopped` and stores nothing. Outside a turn there is no journal.
     """
     meter = await open_meter(
-        model, max_input_tokens=max_input_tokens, max_output_tokens=max_output_tokens
+        model,
+        max_input_tokens=max_input_tokens,
+        max_output_tokens=max_output_tokens,
+        provider=provider,
     )
     try:
         yield meter
+    except Exception as error:
+        meter.fail(error)
+        raise
     finally:
         meter.settle()

@@ -265,14 +265,14 @@ class Root(Region):
         """Whether a budget limits what calls here may use."""
         return False
 
-    async def open_call(self, call: Call, flexible: bool) -> Call:
+    async def open_call(self, call: Call, flexible: bool, provider: str | None) -> Call:
         """Journal ``call`` before it is sent, and return it with its price.
 
         If it is ``flexible``, its output may be lowered to what the budget has room for.
         """
         return call
 
-    def settle_call(self, call: Call, sent: bool) -> Call:
+    def settle_call(self, call: Call, sent: bool, error: str | None) -> Call:
         return call
 
 

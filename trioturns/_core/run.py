@@ -70,10 +70,12 @@ class Host(Protocol):
     async def fence(self, run: Run) -> int | None:
         """Return the next fence, or `None` if the turn no longer holds its keys."""
 
-    async def open_call(self, owner: str | None, call: Call, flexible: bool) -> Call | None:
+    async def open_call(
+        self, owner: str | None, call: Call, flexible: bool, provider: str | None
+    ) -> Call | None:
         """Store a row and return it priced, or `None` if it would pass the budget."""
 
-    def settle_call(self, owner: str | None, call: Call, sent: bool) -> Call: ...
+    def settle_call(self, owner: str | None, call: Call, sent: bool, error: str | None) -> Call: ...
 
 
 class Run(Root):
@@ -377,9 +379,9 @@ class Run(Root):
     def budgeted(self) -> bool:
         return self.host.limits_output
 
-    async def open_call(self, call: Call, flexible: bool) -> Call:
+    async def open_call(self, call: Call, flexible: bool, provider: str | None) -> Call:
         ledger = self._require_task("make a call")
-        row = await self.host.open_call(self.options.owner, call, flexible)
+        row = await self.host.open_call(self.options.owner, call, flexible, provider)
         if row is None:
             self.stop(Reason.OVER_BUDGET)
             raise Stopped(self.signal.reason or Reason.OVER_BUDGET)
@@ -387,11 +389,11 @@ class Run(Root):
         ledger.unsettled.add(row.id)
         return row
 
-    def settle_call(self, call: Call, sent: bool) -> Call:
+    def settle_call(self, call: Call, sent: bool, error: str | None) -> Call:
         if call.id not in self.books().unsettled:
             return self.books().calls.get(call.id, call)  # The turn's end has settled it.
         self.books().unsettled.remove(call.id)
-        row = self.host.settle_call(self.options.owner, call, sent)
+        row = self.host.settle_call(self.options.owner, call, sent, error)
         if sent:
             self.books().calls[row.id] = row
         else:

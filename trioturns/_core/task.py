@@ -199,7 +199,7 @@ async def _run_deferred(run: Run, ledger: Ledger) -> None:
         if run.state is State.ABANDONED:
             run.finalize()
     for call_id in list(ledger.unsettled):  # As of a worker that was killed.
-        run.settle_call(ledger.calls[call_id], True)
+        run.settle_call(ledger.calls[call_id], True, None)
 
 
 def _pass_on_interrupts(host: Host, error: BaseException) -> None:

@@ -12,7 +12,7 @@ import trio
 from .._core.calls import Call
 from .._core.crashes import LOGGER, describe
 from .._core.ending import Ending
-from .._core.instruments import Instrument, TurnStart, observe
+from .._core.instruments import CallEnd, CallStart, Instrument, TurnStart, observe
 from .._core.lifecycle import EventKind, Reason, State, Status
 from .._core.loop import Changes, Loop, Timer
 from .._core.money import Budget, Pricer, optional_money
@@ -71,7 +71,7 @@ class Runner:
             budget is not None and budget.tokens_per_day is not None
         )
         self._pricer = pricer
-        self._observed_calls: dict[str, Callable[[Call], None]] = {}
+        self._observed_calls: dict[str, Callable[[CallEnd], None]] = {}
         self._lease_timer: Timer | None = None
         self._recovering: set[str] = set()
         self._emptied = Changes()
@@ -162,7 +162,9 @@ class Runner:
         lost = run.id not in self.live or run.stop_reason() is Reason.LOST
         return None if lost else await self.store.fence(run)
 
-    async def open_call(self, owner: str | None, call: Call, flexible: bool) -> Call | None:
+    async def open_call(
+        self, owner: str | None, call: Call, flexible: bool, provider: str | None
+    ) -> Call | None:
         row = self._priced(call)
         if row.cost is None and self._needs_prices:
             LOGGER.error("model %r has no price, so a budget can't allow it", row.model)
@@ -172,14 +174,14 @@ class Runner:
                 return None
             row = self._priced(attrs.evolve(row, output_tokens=row.output_tokens // 2))
         if self.instrument is not None:
-            self._observed_calls[row.id] = observe(self.instrument.call, row)
+            self._observed_calls[row.id] = observe(self.instrument.call, CallStart(row, provider))
         return row
 
-    def settle_call(self, owner: str | None, call: Call, sent: bool) -> Call:
+    def settle_call(self, owner: str | None, call: Call, sent: bool, error: str | None) -> Call:
         row = self._priced(call)
         self.store.settle_call(row, owner, sent)
         if self.instrument is not None:
-            self._observed_calls.pop(row.id)(row)
+            self._observed_calls.pop(row.id)(CallEnd(row, error))
         return row
 
     def _priced(self, call: Call) -> Call:

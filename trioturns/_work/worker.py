@@ -258,8 +258,8 @@ class _RemoteTurn(Root):
     def back_off(self, seconds: float) -> None:
         self._ask("back_off", seconds)
 
-    def settle_call(self, call: Call, sent: bool) -> Call:
-        row: Call = self._ask("settle_call", call, sent)
+    def settle_call(self, call: Call, sent: bool, error: str | None) -> Call:
+        row: Call = self._ask("settle_call", call, sent, error)
         return row
 
     def check_commit(self) -> None:

@@ -18,6 +18,7 @@ from trioturns import lowlevel
 
 from . import _quiet
 from ._leases import Lease, Network
+from ._providers import provider_of
 from ._requests import ModelRequest, api_of, model_request
 from ._usage import UsageReader
 
@@ -60,7 +61,7 @@ class Transport:
         try:
             return await body.request(self._library, request, call)
         except BaseException as error:
-            await body.abort()
+            await body.abort(error)
             _scrub(self._library, error)
             raise
 
@@ -124,6 +125,7 @@ class _Body:
                 call.model,
                 max_input_tokens=call.max_input_tokens,
                 max_output_tokens=call.max_output_tokens,
+                provider=provider_of(request.url.host, request.url.path),
             )
         else:
             trioturns.check_stop()
@@ -144,6 +146,8 @@ class _Body:
         self._chunks = aiter(response.stream)
         if call is not None and self._meter is not None:
             extensions[METER] = self._meter
+            if response.status_code >= 400:
+                self._meter.fail(response.status_code)
             if _was_turned_away(response.status_code):
                 self._meter.report(input_tokens=0, output_tokens=0)
             elif response.status_code < 300:
@@ -189,7 +193,7 @@ class _Body:
             chunk = await anext(self._chunks, None)
         except BaseException as error:
             self._reading = False
-            await self.abort()
+            await self.abort(error)
             _scrub(self._library, error)
             raise
         finally:
@@ -229,10 +233,12 @@ class _Body:
     async def _close_for_turn(self) -> None:
         await (self.aclose() if self._on_trio else trioturns.run_in_asyncio(self.aclose))
 
-    async def abort(self) -> None:
+    async def abort(self, error: BaseException | None = None) -> None:
         if self._closed:
             return
         self._closed = True
+        if self._meter is not None and isinstance(error, Exception):  # A stop is no Exception.
+            self._meter.fail(error)
         reusable, token = False, _quiet.OURS.set(True)
         try:
             with anyio.move_on_after(1, shield=True), contextlib.suppress(Exception):
