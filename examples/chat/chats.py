@@ -1,5 +1,6 @@
 """What a chat does. Everything about turns is in this file."""
 
+import contextlib
 import datetime
 import time
 import uuid
@@ -25,6 +26,10 @@ class NoSuchChat(LookupError):
     pass
 
 
+class Overtaken(Exception):
+    """Another message has become the chat's last thread first."""
+
+
 def now():
     return time.time_ns() // 1000
 
@@ -41,7 +46,7 @@ class Chats:
     async def create(self, owner, title):
         chat = uuid.uuid4().hex
         await self.database.run(
-            "INSERT INTO chats VALUES (?, ?, ?, ?)", chat, owner, title[:60], now()
+            "INSERT INTO chats VALUES (?, ?, ?, ?, 0)", chat, owner, title[:60], now()
         )
         return chat
 
@@ -67,7 +72,7 @@ class Chats:
 
     async def state(self, chat):
         # Turns first: one that ends in between then shows in both, and never in neither.
-        turns = await self.node.turns(key=f"chat:{chat}")
+        turns = await self._turns(chat)
         return {
             "turns": [
                 {"id": turn.id, "thread": turn.tags["thread"], "node": turn.node} for turn in turns
@@ -78,17 +83,14 @@ class Chats:
     async def say(self, owner, chat, text, if_busy):
         """If an answer is under way, ``if_busy`` is "queue", "replace" or "steer"."""
         if if_busy == "steer":
-            for turn in (await self.node.turns(key=f"chat:{chat}"))[:1]:
+            # A turn that is only prepared may yet be given up.
+            for turn in [turn for turn in await self._turns(chat) if turn.state != "prepared"][:1]:
                 steer = {"id": f"steer {turn.tags['thread']} {uuid.uuid4().hex}", "text": text}
                 if await self.node.send(turn.id, steer, by=owner):
                     await self._add(chat, turn.tags["thread"], "user", text, steer["id"])
                     return
-        thread = now()
-        async with self._prepare(
-            owner, chat, thread, "replace" if if_busy == "replace" else "queue"
-        ):
-            if not await self._add(chat, thread, "user", text):
-                raise NoSuchChat  # It was just deleted. If this block raises, no answer begins.
+        message = {"id": uuid.uuid4().hex, "text": text}
+        await self._ask(owner, chat, [message], "replace" if if_busy == "replace" else "queue")
 
     async def delete(self, owner, chat):
         await self.database.run("DELETE FROM chats WHERE id = ?", chat)
@@ -101,24 +103,51 @@ class Chats:
         if ending.status == "never_started":
             notice = NEVER_STARTED.get(ending.reason)
         elif ending.unread and ending.status == "completed":  # They came too late to steer.
-            thread += 1
-            try:
-                await self._follow_up(ending.owner, chat, thread, ending.unread)
-            except trioturns.OverBudget:
-                notice = "over_budget"
-            except trioturns.Refused:
-                notice = "interrupted"
+            notice = await self._follow_up(ending.owner, chat, ending.unread)
+            if notice is not None:
+                thread += 1
+                await self._add_questions(chat, thread, ending.unread)
         if notice is not None:
             await self._add(chat, thread, "notice", NOTICES[notice], f"{ending.turn_id} notice")
 
-    async def _follow_up(self, owner, chat, thread, steers):
-        """Move the steers to a thread of their own, and answer that, unless this has been done."""
-        moved = [
-            await self._add(chat, thread, "user", steer["text"], steer["id"]) for steer in steers
-        ]
-        if any(moved):
-            async with self._prepare(owner, chat, thread, "queue"):
-                pass
+    async def _follow_up(self, owner, chat, steers):
+        """Answer the steers in a thread of their own, or return the notice that says why not.
+
+        This runs once: an ending that a survivor recovers has no unread messages.
+        """
+        try:
+            with contextlib.suppress(NoSuchChat):
+                await self._ask(owner, chat, steers, "queue")
+        except trioturns.OverBudget:
+            return "over_budget"
+        except trioturns.Refused:
+            return "interrupted"
+        return None
+
+    async def _ask(self, owner, chat, questions, if_busy):
+        """Add a thread at the end of the chat, and its turn at the end of the chat's queue.
+
+        The two orders must agree, whatever other workers do. So a turn goes ahead only if no
+        thread was added while it took its place. Otherwise it gives that up and takes another.
+        """
+        while rows := await self.database.run("SELECT last_thread FROM chats WHERE id = ?", chat):
+            [(last,)] = rows
+            thread = max(now(), last + 1)
+            with contextlib.suppress(Overtaken):
+                async with self._prepare(owner, chat, thread, if_busy):
+                    if not await self.database.run(
+                        "UPDATE chats SET last_thread = ? "
+                        "WHERE id = ? AND last_thread = ? RETURNING 1",
+                        *(thread, chat, last),
+                    ):
+                        raise Overtaken  # If this block raises, no answer begins or is replaced.
+                    await self._add_questions(chat, thread, questions)
+                return
+        raise NoSuchChat
+
+    async def _turns(self, chat):
+        turns = await self.node.turns(key=f"chat:{chat}")
+        return sorted(turns, key=lambda turn: turn.tags["thread"])
 
     def _prepare(self, owner, chat, thread, if_busy):
         return self.node.prepare_turn(
@@ -171,12 +200,15 @@ class Chats:
         )
         return [{"thread": thread, "role": role, "text": text} for thread, role, text in rows]
 
+    async def _add_questions(self, chat, thread, questions):
+        for question in questions:
+            await self._add(chat, thread, "user", question["text"], question["id"])
+
     async def _add(self, chat, thread, role, text, message_id=None):
-        """Store a message, or move it on to a later thread. Return whether anything changed."""
-        changed = await self.database.run(
+        """Store a message, or move it on to a later thread."""
+        await self.database.run(
             "INSERT INTO messages SELECT ?, id, ?, ?, ?, ? FROM chats WHERE id = ? "
             "ON CONFLICT (id) DO UPDATE SET thread = excluded.thread "
-            "WHERE messages.thread < excluded.thread RETURNING 1",
+            "WHERE messages.thread < excluded.thread",
             *(message_id or uuid.uuid4().hex, thread, now(), role, text.replace("\0", ""), chat),
         )
-        return bool(changed)

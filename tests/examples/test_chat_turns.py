@@ -1,6 +1,7 @@
 """The races of examples/chat/chats.py, with one node and no browser."""
 
 import contextlib
+import copy
 
 import pytest
 import trio
@@ -71,6 +72,46 @@ async def test_a_late_steer_gets_an_answer_or_a_notice(store, tokens, last):
         chats.database.go.set()
         assert await texts_at_rest(chats, chat) == ["one", "A", "late", last]
     assert sent(script)[1:] == ([["one", "A", "late"]] if last == "B" else [])
+
+
+async def test_a_late_steer_shows_behind_a_message_that_runs_before_it(store):
+    script = ScriptedModel("A", "B", "C")
+    async with chatting(store, "assistant", script) as (chats, chat):
+        await chats.say("ann", chat, "one", "queue")
+        await chats.database.reached.wait()
+        await chats.say("ann", chat, "late", "steer")
+        await chats.say("ann", chat, "two", "queue")
+        chats.database.go.set()
+        assert await texts_at_rest(chats, chat) == ["one", "A", "two", "B", "late", "C"]
+    assert sent(script)[-1] == ["one", "A", "two", "B", "late"]
+
+
+class SlowNode:
+    """A node that is slow to register a turn, as another worker's may be."""
+
+    def __init__(self, node):
+        self._node, self.reached, self.go = node, trio.Event(), trio.Event()
+
+    @contextlib.asynccontextmanager
+    async def prepare_turn(self, *args, **options):
+        self.reached.set()
+        await self.go.wait()
+        async with self._node.prepare_turn(*args, **options) as turn:
+            yield turn
+
+
+async def test_a_message_that_is_overtaken_shows_in_the_order_that_it_ran(store):
+    script = ScriptedModel("A", "B")
+    async with chatting(store, "nothing", script) as (chats, chat):
+        other = copy.copy(chats)
+        other.node = SlowNode(chats.node)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(other.say, "ann", chat, "slow", "queue")
+            await other.node.reached.wait()
+            await chats.say("ann", chat, "quick", "queue")
+            other.node.go.set()
+        assert await texts_at_rest(chats, chat) == ["quick", "A", "slow", "B"]
+    assert sent(script) == [["quick"], ["quick", "A", "slow"]]
 
 
 async def test_a_queued_message_gets_a_notice_at_shutdown_but_not_at_a_stop(store):
