@@ -15,6 +15,7 @@ import click
 import trio
 
 RETRY_DELAY = 1
+FORCE_INTERVAL = 0.1
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -27,15 +28,15 @@ RETRY_DELAY = 1
 @click.option("--model", help="The model there. With neither, a stand-in is used.")
 @click.option("--daily-tokens", type=click.IntRange(0), default=200_000, help="For each user.")
 @click.option("--timeout", type=click.FloatRange(0), default=120, help="Seconds for an answer.")
-@click.option("--drain", type=click.FloatRange(0), default=30, help="Seconds, at a restart.")
+@click.option("--drain", type=click.FloatRange(0), default=30, help="Seconds, to end a worker.")
 @click.option(
     "--lease", type=click.FloatRange(1), default=10, help="Until a worker counts as dead."
 )
 def main(port, workers, **settings):
-    """Serve a chat on 127.0.0.1. SIGHUP restarts the workers.
+    """Serve a chat on 127.0.0.1. SIGHUP restarts the workers, and Ctrl-C ends them.
 
     Answers under way then get --drain seconds to finish. One that does not, or that was still
-    queued, leaves a notice in its chat.
+    queued, leaves a notice in its chat. A second Ctrl-C stops them all at once.
     """
     if (settings["base_url"] is None) != (settings["model"] is None):
         raise click.UsageError("--base-url and --model go together")
@@ -54,22 +55,40 @@ class Supervisor:
     def __init__(self, settings):
         self._settings = settings
         self._serving = set()
+        self._ready = set()  # Those that serve, and those that drain.
 
     async def run(self, workers, port):
         with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
-            async with trio.open_nursery() as self._nursery:
-                for _ in range(workers):
-                    if not await self._nursery.start(self._keep_one_running):
-                        await self._retire(list(self._serving))
-                        return 1
-                print(f"Chat is at http://127.0.0.1:{port}", flush=True)
-                while await anext(signals) == signal.SIGHUP:
-                    for old in list(self._serving):
-                        if await self._nursery.start(self._keep_one_running):
-                            await self._retire([old])
-                self._settings = None
-                await self._retire(list(self._serving))
+            async with trio.open_nursery() as background:
+                async with trio.open_nursery() as self._nursery:
+                    code = await self._serve(workers, port, signals)
+                    self._settings = None
+                    await self._retire(list(self._serving))
+                    background.start_soon(self._force_on_ctrl_c, signals)
+                background.cancel_scope.cancel()
+        return code
+
+    async def _serve(self, workers, port, signals):
+        for _ in range(workers):
+            if not await self._nursery.start(self._keep_one_running):
+                return 1
+        print(f"Chat is at http://127.0.0.1:{port}", flush=True)
+        while (received := await anext(signals)) == signal.SIGHUP:
+            for old in list(self._serving):
+                if await self._nursery.start(self._keep_one_running):
+                    await self._retire([old])
+        if received == signal.SIGINT:
+            print("Letting answers finish. Press Ctrl-C again to stop them.", file=sys.stderr)
         return 0
+
+    async def _force_on_ctrl_c(self, signals):
+        while await anext(signals) != signal.SIGINT:
+            pass
+        # A node hears SIGINT only once it is closing. One ends its drain, and the next is force.
+        while True:
+            for process in self._ready:
+                process.send_signal(signal.SIGINT)
+            await trio.sleep(FORCE_INTERVAL)
 
     async def _retire(self, processes):
         for process in processes:
@@ -97,11 +116,13 @@ class Supervisor:
         async with process.stdin, process.stdout:
             if ready := bool(await process.stdout.receive_some()):
                 self._serving.add(process)
+                self._ready.add(process)
                 print(f"Worker {process.pid} is up", flush=True)
             task_status.started(ready)
             if self._settings is None:
                 await self._retire([process])
             await process.wait()
+            self._ready.discard(process)
         if process in self._serving and self._settings is not None:
             self._serving.remove(process)
             self._nursery.start_soon(self._replace)

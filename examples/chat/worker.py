@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 
 import hypercorn
@@ -69,6 +70,9 @@ async def main(settings):
 
 
 if __name__ == "__main__":
+    # The supervisor repeats SIGINT to hurry the closing node, which hears it through any handler.
+    # A KeyboardInterrupt could cut on_end short, and lose a notice.
+    signal.signal(signal.SIGINT, lambda *_: None)
     try:
         trio.run(main, json.loads(os.environ.pop("CHAT_SETTINGS")))
     except (ValueError, OSError, ImportError, trioturns.StoreUnavailable) as error:

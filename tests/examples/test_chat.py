@@ -3,8 +3,11 @@
 import contextlib
 import os
 import re
+import select
 import shutil
 import signal
+import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -21,7 +24,7 @@ expect.set_options(timeout=20_000)
 
 
 @contextlib.contextmanager
-def serving(store, *options):
+def serving(store, *options, workers=2, **popen):
     argv = [
         sys.executable,
         "-m",
@@ -30,13 +33,15 @@ def serving(store, *options):
         "0",
         "--store",
         as_url(store),
+        "--workers",
+        str(workers),
         *options,
     ]
-    with subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
-            workers = [int(process.stdout.readline().split()[1]) for _ in range(2)]
+            pids = [int(process.stdout.readline().split()[1]) for _ in range(workers)]
             url = process.stdout.readline().split()[-1]
-            yield types.SimpleNamespace(url=url, workers=workers, process=process)
+            yield types.SimpleNamespace(url=url, workers=pids, process=process)
         finally:
             process.terminate()
 
@@ -225,6 +230,29 @@ def test_an_unusable_store_is_one_line(tmp_path):
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=30, check=False)
     assert done.returncode == 1
     assert re.fullmatch(r"Error: .*--store.*\n", done.stderr)
+
+
+def test_a_second_ctrl_c_ends_the_drain_and_leaves_a_notice(tmp_path):
+    store, silent = tmp_path / "chat.db", socket.create_server(("127.0.0.1", 0))
+    model = "--model", "m", "--base-url", f"http://127.0.0.1:{silent.getsockname()[1]}"
+    popen = {"stderr": subprocess.PIPE, "env": os.environ | {"no_proxy": "*"}}
+    with (
+        serving(store, *model, "--drain", "600", workers=1, **popen) as server,
+        silent,
+        httpx.Client(base_url=server.url, headers={"X-Chat": "1"}, timeout=20) as client,
+    ):
+        client.get("/")
+        client.post(f"/chats/{client.post('/chats', content='t').json()['id']}", content="Hello")
+        server.process.send_signal(signal.SIGINT)
+        assert select.select([server.process.stderr], [], [], 20)[0]
+        assert "Ctrl-C again" in server.process.stderr.readline()
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+        assert server.process.stderr.read() == ""
+    assert not any(map(alive, server.workers))
+    with contextlib.closing(sqlite3.connect(store)) as database:
+        [(notice,)] = database.execute("SELECT body FROM messages WHERE role <> 'user'")
+    assert "interrupted" in notice
 
 
 def test_a_restart_drains_and_the_page_misses_nothing(page, tmp_path):
