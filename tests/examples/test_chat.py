@@ -203,6 +203,23 @@ def test_a_message_queued_on_a_killed_worker_gets_a_notice(page, store):
         expect(page.locator("#log p")).to_have_text(["You: one", notice, "You: two", notice])
 
 
+def test_a_pending_stop_promises_nothing_and_goes_with_its_turn(page, server):
+    """The page's side of a worker that dies before the stop: no stream tells it of the end."""
+    question = {"thread": 1, "role": "user", "text": "Hello"}
+    state = {"turns": [{"id": "t", "thread": 1}], "messages": [question]}
+    page.route("**/chats/c", lambda route: route.fulfill(json=state))
+    page.route("**/turns/t/events", lambda route: route.fulfill(status=503))
+    page.route("**/turns/t/stop", lambda route: route.fulfill(json={"state": "pending"}))
+    page.goto(f"{server.url}/#c")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("status")).to_contain_text("The stop is saved")
+    receipt = page.get_by_role("status").text_content()
+    state.update(turns=[], messages=[question, {"thread": 1, "role": "notice", "text": "Lost"}])
+    expect(page.locator("#log p")).to_have_text(["You: Hello", "Lost"])
+    assert page.locator("#status").text_content() == ""
+    assert "If the worker has died" in receipt
+
+
 def test_two_quick_messages_make_one_chat(page, server):
     page.goto(server.url)
     page.evaluate("""for (const text of ["one", "two"]) {

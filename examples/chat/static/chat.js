@@ -5,12 +5,13 @@ const $ = (id) => document.getElementById(id);
 const currentChat = () => location.hash.slice(1).replace(/\W/g, "");
 const STOPPED = "Stopped. The answer was not saved.";
 const RECEIPTS = {
-  pending: "The stop is saved, and will land when the worker is back.",
+  pending: "The stop is saved, but not yet confirmed. If the worker has died, the answer will show as interrupted.",
   unreachable: "The worker can't be reached, so the answer may go on.",
   abandoned: "Stopping is taking longer than it should.",
 };
 
 let live = null; // The turn being followed: {id, source, element, refused}.
+let stopping = null; // The id of the turn that Stop was last pressed for.
 let refreshes = 0;
 let sending = Promise.resolve(); // Messages go out one by one, so they keep their order and their chat.
 
@@ -84,6 +85,8 @@ function drawMessages({ messages, turns }) {
   const settled = new Set(messages.filter(({ role }) => role !== "user").map(({ thread }) => thread));
   const turn = turns.find(({ thread }) => !settled.has(thread));
   follow(turn);
+  // A receipt is about a live turn, and a dead worker's stream never says that it has ended.
+  if (turn?.id !== stopping && Object.values(RECEIPTS).includes($("status").textContent)) forgetStop();
   if (!turn && document.activeElement === $("stop")) $("text").focus();
   $("stop").hidden = $("if-busy").hidden = !turn;
   const wanted = messages.map(bubble);
@@ -148,7 +151,8 @@ on("composer", "submit", async () => {
 });
 
 on("stop", "click", async () => {
-  const { state } = await request("POST", `/turns/${live.id}/stop`);
+  stopping = live.id;
+  const { state } = await request("POST", `/turns/${stopping}/stop`);
   if (state in RECEIPTS) $("status").textContent = RECEIPTS[state];
 });
 
