@@ -1,5 +1,8 @@
 """Run AI-agent turns on trio, and really stop them. Start with `open_node`."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import lowlevel
 from ._core.calls import Accuracy, Call
 from ._core.ending import Ending, Receipt, ReceiptState, TurnEnded
@@ -32,12 +35,38 @@ from ._relay.config import Relay
 from ._relay.health import LinkStatistics
 from ._store.protocol import SYSTEM, Requester, TurnInfo
 from ._work.asyncio import run_in_asyncio
-from ._work.commands import CompletedCommand, run_command
-from ._work.keepers import KeeperDied
-from ._work.pickling import RemoteError
-from ._work.process import ProcessDied, run_in_process
-from ._work.streams import RunningCommand, open_command
 from ._work.thread import run_in_thread
+
+if TYPE_CHECKING:
+    from ._work.commands import CompletedCommand, run_command
+    from ._work.keepers import KeeperDied
+    from ._work.pickling import RemoteError
+    from ._work.process import ProcessDied, run_in_process
+    from ._work.streams import RunningCommand, open_command
+else:
+    # These load on first use, which starts a process and so costs more than they do.
+    _LATER = {
+        "CompletedCommand": "commands",
+        "run_command": "commands",
+        "KeeperDied": "keepers",
+        "RemoteError": "pickling",
+        "ProcessDied": "process",
+        "run_in_process": "process",
+        "RunningCommand": "streams",
+        "open_command": "streams",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        found = globals()[name] = getattr(
+            importlib.import_module(f"._work.{_LATER[name]}", __name__), name
+        )
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATER})
+
 
 __all__ = [
     "SYSTEM",

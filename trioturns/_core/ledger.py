@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import attrs
-
 from .calls import Call
 from .lifecycle import Reason
 from .loop import Changes
@@ -19,23 +17,21 @@ if TYPE_CHECKING:
     from .steps import Step
 
 
-@attrs.define(eq=False, repr=False)
 class Ledger:
-    overdue: StopSignal = attrs.Factory(StopSignal)
-    mailbox: Mailbox = attrs.Factory(Mailbox)
-    deferred: dict[object, tuple[Callable[..., object], tuple[object, ...]]] = attrs.Factory(dict)
-    finalizer_failures: list[str] = attrs.Factory(list)
-    calls: dict[str, Call] = attrs.Factory(dict)
-    unsettled: set[str] = attrs.Factory(set)
-    #: Each live child, and the region that it was started in.
-    children: dict[Run, Region] = attrs.Factory(dict)
-    childless: Changes = attrs.Factory(Changes)
-    #: The listeners on the signals in ``stop_on``.
-    links: list[tuple[StopSignal, object]] = attrs.Factory(list)
-    steps: set[Step] = attrs.Factory(set)
-    committed: bool = False
-    escalated: bool = False
-    abandoned: bool = False
+    def __init__(self) -> None:
+        self.overdue = StopSignal()
+        self.mailbox = Mailbox()
+        self.deferred: dict[object, tuple[Callable[..., object], tuple[object, ...]]] = {}
+        self.finalizer_failures: list[str] = []
+        self.calls: dict[str, Call] = {}
+        self.unsettled: set[str] = set()
+        #: Each live child, and the region that it was started in.
+        self.children: dict[Run, Region] = {}
+        self.childless = Changes()
+        #: The listeners on the signals in ``stop_on``.
+        self.links: list[tuple[StopSignal, object]] = []
+        self.steps: set[Step] = set()
+        self.committed = self.escalated = self.abandoned = False
 
     def stop_children(self, reason: Reason | None, *, force: bool = False) -> None:
         """Pass a stop on. A child of a protected step is part of that step."""

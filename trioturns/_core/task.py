@@ -177,7 +177,8 @@ def _work_over(run: Run) -> None:
     if run.signal._fired is None:
         run.signal._clock = None  # The deadline no longer applies.
         run.stop_at(math.inf)
-    run.dismiss_ladder()
+    if run.ladder is not None:
+        run.dismiss_ladder()
     run.finalize()
     run.fn, run.args, run.nursery = None, (), None
 
@@ -215,16 +216,17 @@ def _ending(
     committed = ledger is not None and ledger.committed
     status = status_of(end, reason, committed)
     notice = NOTICES.get((status, committed))
-    head = run.id, status, notice, options.keys, options.owner, options.tags, reason
-    crash = None if error is None else describe(error)
-    if ledger is None:
-        return Ending(*head, crash=crash, value=value, error=error)
+    if ledger is None and error is None:  # The usual case.
+        return Ending(
+            run.id, status, notice, options.keys, options.owner, options.tags, reason, value=value
+        )
+    ledger = run.books()
     return Ending(
-        *head,
+        *(run.id, status, notice, options.keys, options.owner, options.tags, reason),
         committed=committed,
         escalated=ledger.escalated,
         abandoned=ledger.abandoned,
-        crash=crash,
+        crash=None if error is None else describe(error),
         finalizer_failures=tuple(ledger.finalizer_failures),
         calls=tuple(ledger.calls.values()),
         partial=tuple(ledger.mailbox.emitted),

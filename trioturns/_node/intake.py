@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Final, Generic, Self, TypeVar
 
-import attrs
 import trio
 
 from .._core.ending import Ending
@@ -37,14 +36,16 @@ _RETRIED: Final = (Status.FAILED, Status.DEADLINE)
 _NO_ROW: Final[Any] = object()
 
 
-@attrs.define(order=True)
 class _Job(Generic[Row]):
-    number: int
-    row: Row = attrs.field(order=False, eq=False)
-    options: Options = attrs.field(order=False, eq=False)
-    attempts: int = attrs.field(default=0, order=False, eq=False)
-    refusals: int = attrs.field(default=0, order=False, eq=False)
-    last_ending: Ending[Any] | None = attrs.field(default=None, order=False, eq=False)
+    def __init__(self, number: int, row: Row, options: Options) -> None:
+        self.number = number
+        self.row = row
+        self.options = options
+        self.attempts = self.refusals = 0
+        self.last_ending: Ending[Any] | None = None
+
+    def __lt__(self, other: Self) -> bool:
+        return self.number < other.number
 
 
 class Intake(Generic[Row, T]):
