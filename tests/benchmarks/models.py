@@ -1,5 +1,6 @@
 """Model calls beside a default httpx client, against a server in another process."""
 
+import gc
 import json
 import os
 import sys
@@ -146,20 +147,21 @@ async def cpu_per_request(node, url):
             for _ in range(count):
                 nursery.start_soon(node.run_turn, one)
 
-    cases = (http.client, 100), (http.client, 1000), (httpx.AsyncClient, 1000)
-    contenders = [
-        timed(burst, *case, per=case[1], unit=1e3, clock=time.process_time) for case in cases
-    ]
-    few, many = await interleave(3, *contenders[:2])
-    record("CPU for each request, 1,000 at once", "ms", many, "100 at once", few, "<= 1.3x")
-    record(
-        "CPU for each request, 1,000 at once",
-        "ms",
-        many,
-        "a default `httpx.AsyncClient`",
-        await contenders[2](),
-        "<= 0.5x",
-    )
+    def of_1000(make_client, at_once):
+        times, clock = 1000 // at_once, time.process_time
+        return timed(burst, make_client, at_once, times=times, per=at_once, unit=1e3, clock=clock)
+
+    name = "CPU for each request, 1,000 at once"
+    few, many = await interleave(5, of_1000(http.client, 100), of_1000(http.client, 1000))
+    record(name, "ms", many, "100 at once", few, "<= 1.3x")
+    theirs = await of_1000(httpx.AsyncClient, 1000)()
+    record(name, "ms", many, "a default `httpx.AsyncClient`", theirs, "<= 0.5x")
+    gc.disable()
+    try:
+        few, many = await interleave(1, of_1000(http.client, 100), of_1000(http.client, 1000))
+    finally:
+        gc.enable()
+    record("the same with Python's cycle collector off", "ms", many, "100 at once", few)
 
 
 if __name__ == "__main__":

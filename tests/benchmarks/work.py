@@ -26,15 +26,19 @@ async def bare(argv, **options):
 
 
 async def commands():
-    cases = {
-        "`true`": (["true"], 200),
-        "10 MB of output": (["head", "-c", "10000000", "/dev/zero"], 3),
-    }
-    for name, (argv, times) in cases.items():
-        ours, theirs = await interleave(
-            9, *(timed(run, argv, times=times, unit=1e3) for run in (trioturns.run_command, bare))
-        )
-        record(f"warm `run_command`, {name}", "ms", ours, "`trio.run_process`", theirs, "<= 1.0x")
+    def contenders(argv, times, **options):
+        runs = trioturns.run_command, bare
+        return (timed(run, argv, times=times, unit=1e3, **options) for run in runs)
+
+    ours, theirs = await interleave(15, *contenders(["true"], 200))
+    record("warm `run_command`, `true`", "ms", ours, "`trio.run_process`", theirs, "<= 1.0x")
+    large = ["head", "-c", "10000000", "/dev/zero"]
+    ours, theirs = await interleave(15, *contenders(large, 3))
+    record(
+        "warm `run_command`, 10 MB of output", "ms", ours, "`trio.run_process`", theirs, "<= 1.0x"
+    )
+    ours, theirs = await interleave(15, *contenders(large, 3, clock=time.process_time))
+    record("the application's CPU time for that", "ms", ours, "`trio.run_process`", theirs)
 
     async def burst(run):
         async with trio.open_nursery() as nursery:
