@@ -1,7 +1,12 @@
 """Plain ``nox`` runs lint, types, tests and docs. ``nox -l`` lists the other sessions."""
 
+import contextlib
+import itertools
+import os
 import pathlib
 import shutil
+import subprocess
+import sys
 import tempfile
 
 import nox
@@ -15,8 +20,8 @@ EXTRAS = ".[otel,postgres,prices,sdk]"
 PARALLEL = ["-n", "3", "--dist", "loadgroup", "-q"]
 
 
-def install(session, *groups):
-    session.install(EXTRAS, *nox.project.dependency_groups(PROJECT, *groups))
+def install(session, *groups, also=()):
+    session.install(EXTRAS, *nox.project.dependency_groups(PROJECT, *groups), *also)
 
 
 def away_from_the_source(session):
@@ -60,6 +65,36 @@ def docs(session):
     """Build the manual in build/docs, with warnings as errors."""
     install(session, "docs")
     session.run("sphinx-build", "-W", "--keep-going", "-q", "-E", "docs", "build/docs")
+
+
+@nox.session(python=nox.project.python_versions(PROJECT))
+def pythons(session):
+    """Run the tests on each supported Python."""
+    tests(session)
+
+
+@nox.session
+def lowest(session):
+    """Run the tests with the lowest declared version of each dependency."""
+    project = PROJECT["project"]
+    declared = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    install(session, "test", also=[wanted.replace(">=", "==") for wanted in declared])
+    away_from_the_source(session)
+    session.run("pytest", *(session.posargs or PARALLEL))
+
+
+@nox.session
+def loaded(session):
+    """Run the tests ten times in a row, while a busy process competes for each core."""
+    install(session, "test")
+    away_from_the_source(session)
+    with contextlib.ExitStack() as stack:
+        for _ in range(os.cpu_count()):
+            busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            stack.enter_context(busy)
+            stack.callback(busy.kill)
+        for _ in range(10):
+            session.run("pytest", *(session.posargs or PARALLEL))
 
 
 @nox.session
