@@ -6,6 +6,7 @@ import math
 import threading
 import time
 
+import anyio
 import pytest
 import trio
 
@@ -284,3 +285,15 @@ async def test_finish_if_stopped_lets_an_ordinary_cancellation_through(node):
         return "went on"
 
     assert await node.run_turn(body) == "went on"
+
+
+async def test_a_thread_of_anyios_is_waited_for(node):
+    def tool():
+        trioturns.emit("begun")
+        release.wait(40)
+
+    release = threading.Event()
+    turn = await started(node, anyio.to_thread.run_sync, tool, grace=0)
+    receipt = await node.stop_turn(turn.id)
+    release.set()
+    assert (receipt.state, (await turn.wait()).status) == ("abandoned", "stopped")
