@@ -1,111 +1,275 @@
-"""Each kind of stop, at each step of representative turns."""
+"""Each kind of stop, at each scheduler step of each representative turn."""
 
 import contextlib
+import itertools
 
 import pytest
 import trio
+import trio.testing
 
 import trioturns
 from tests.helpers import counts, nothing
-from trioturns.testing import Answer, ScriptedModel, stop_at_every_step
+from tests.work.conftest import Tree
+from trioturns import commit, defer, must_finish, run_command
+from trioturns.testing import Answer, ScriptedModel
 
-
-async def test_the_helper_finds_the_one_place_where_a_write_can_be_torn(node, autojump_clock):
-    async def transfer(protection):
-        await trio.sleep(1)
-        with protection():
-            accounts[0] -= 1
-            await trio.sleep(1)
-            accounts[1] += 1
-
-    for protection, totals in ((contextlib.nullcontext, {-1, 0}), (trioturns.must_finish, {0})):
-        accounts, seen, statuses = [0, 0], set(), []
-        async for ending in stop_at_every_step(node, transfer, protection):
-            seen.add(sum(accounts))
-            statuses.append(ending.status)
-            accounts = [0, 0]
-        assert seen == totals
-        assert (statuses[0], statuses[1], statuses[-1]) == ("never_started", "stopped", "completed")
-
-
-async def test_the_helper_gives_up_on_a_turn_with_no_end(node, autojump_clock):
-    async def endless():
-        while True:
-            await trio.sleep(0)
-
-    with pytest.raises(RuntimeError, match="over 20 steps"):
-        async for _ in stop_at_every_step(node, endless, max_steps=20):
-            pass
+#: The status that each kind of stop gives to a body that it cuts.
+KINDS = {
+    "stop": "stopped",
+    "force": "stopped",
+    "deadline": "deadline",
+    "close": "shutdown",
+    "cancel": "stopped",
+}
+TIMEOUT = 10
 
 
 class Scenario:
-    """Protected steps, a child, tasks, a queue behind it, and model calls with tools."""
+    """A turn with a key, a lane and two finalizers. A subclass says what its work is."""
 
-    def __init__(self, node, commands):
-        self.node, self.commands, self.log = node, commands, []
-        self.script = ScriptedModel(Answer("a b", tool_calls=[("tool", {})]), "c d")
-        self.history = [{"role": "user", "content": "Go."}]
+    def __init__(self, node):
+        self.node, self.log, self.requests = node, [], []
+
+    async def prepare(self):
+        pass
+
+    async def body(self):
+        self.log.append("body")
+        defer(self.log.append, "sync finalizer")
+        defer(self.write, "finalizer")
+        try:
+            await self.work()
+            self.log.append("returned")
+        finally:
+            self.log.append("over")
+            self.heard = trioturns.current_signal().stopped
 
     async def write(self, name):
         self.log.append(f"begin {name}")
-        await (trioturns.run_command(["true"]) if self.commands else trio.sleep(0))
+        await trio.lowlevel.checkpoint()
         self.log.append(f"end {name}")
 
+    async def check(self, ending):
+        pass
+
+
+class ProtectedSteps(Scenario):
+    async def work(self):
+        trioturns.current_turn().nursery.start_soon(trio.sleep_forever)
+        await trio.lowlevel.checkpoint()
+        with must_finish():
+            await self.write("shared")
+        try:
+            await trio.lowlevel.checkpoint()
+        finally:
+            with trioturns.finalizer():
+                await self.write("inline")
+        async with commit():
+            await self.write("result")
+        await trio.lowlevel.checkpoint()
+
+
+class Children(Scenario):
+    async def work(self):
+        await self.node.start_turn(self.child, "unwaited")
+        await self.node.run_turn(self.child, "child", "grandchild", lane="one")
+
+    async def child(self, name, *descendants):
+        self.log.append(f"begin {name}")
+        defer(self.log.append, f"end {name}")
+        with must_finish():
+            await self.write(f"write of {name}")
+        if descendants:
+            await self.node.run_turn(self.child, *descendants, lane="one")
+
+    async def check(self, ending):
+        log = [entry for entry in self.log if entry != "landed"]
+        assert not log or log[-3] == "begin finalizer"  # After all that the children do.
+
+
+class Queues(Scenario):
+    """It waits for its key and then for its lane, and other turns then wait for it."""
+
+    async def prepare(self):
+        await self.node.start_turn(self.hold, 3, keys=["k"])
+        await self.node.start_turn(self.hold, 6, lane="one")
+
+    async def hold(self, steps):
+        for _ in range(steps):
+            await trio.lowlevel.checkpoint()
+        self.log.append(f"held for {steps}")
+
+    async def work(self):
+        assert {"held for 3", "held for 6"} <= set(self.log)
+        with contextlib.suppress(trioturns.NodeClosing):
+            await self.node.start_turn(nothing, keys=["k"], if_busy="queue", detach=True)
+            await self.node.start_turn(nothing, lane="one", detach=True)
+
+
+class Commands(Scenario):
+    """An ordinary command that leaves a descendant, and a protected one."""
+
+    async def work(self):
+        self.tree = Tree()
+        await run_command(["sh", "-c", f"{self.tree.sleep} &"])
+        with must_finish():
+            self.log.append("begin command")
+            self.log.append((await run_command(["printf", "end command"])).stdout.decode())
+
+    async def check(self, ending):
+        assert "body" not in self.log or self.tree.pids() == []
+
+
+class ModelCalls(Scenario):
+    """A streamed call that asks for a tool, the tool, and the call that ends the talk."""
+
+    async def prepare(self):
+        self.script = ScriptedModel(Answer("a", tool_calls=[("tool", {})]), "b")
+        self.requests, self.history = self.script.requests, [{"role": "user", "content": "Go."}]
+
     async def tool(self) -> None:
-        with trioturns.must_finish():
+        with must_finish():
             await self.write("tool")
 
-    async def child(self):
-        self.log.append("begin child")
-        trioturns.defer(self.log.append, "end child")
-        await (trioturns.run_command(["true"]) if self.commands else trio.sleep(0))
+    async def work(self):
+        await self.script.model().converse(self.history, [self.tool])
 
-    async def body(self):
-        self.log.append("begin body")
-        trioturns.defer(self.log.append, "end body")
-        trioturns.defer(self.write, "finalizer")
-        trioturns.current_turn().nursery.start_soon(trio.sleep_forever)
-        self.waiter = await self.node.start_turn(
-            nothing, keys=["k"], if_busy="queue", lane="one", detach=True
-        )
-        await self.node.run_turn(self.child, lane="one")
-        if not self.commands:
-            await self.script.model().converse(self.history, [self.tool])
-        async with trioturns.commit():
-            await self.write("result")
+    async def check(self, ending):
+        assert all(request.over.is_set() for request in self.requests)
+        assert all(call.input_tokens > 0 for call in ending.calls)
+        await ScriptedModel("It refuses a broken history.").model().complete(self.history)
 
-    async def check(self, ending, cut_as):
-        begun = [entry[6:] for entry in self.log if entry.startswith("begin")]
-        assert sorted(begun) == sorted(entry[4:] for entry in self.log if entry.startswith("end"))
-        assert len(begun) == len(set(begun)) and ("finalizer" in begun) == ("body" in begun)
-        assert ending.committed == ("result" in begun)
-        assert ending.status == (
-            "completed" if ending.committed else cut_as if begun else "never_started"
-        )
-        assert (ending.crash, ending.abandoned, ending.finalizer_failures) == (None, False, ())
-        assert len(ending.calls) == len(self.script.requests)
-        await ScriptedModel("valid").model().complete(self.history)
+
+class Landing(trio.abc.Instrument):
+    """Acts just before or just after one step of any task: the turn's, its caller's, the node's."""
+
+    def __init__(self, place, act):
+        self.left, self.act = place, act
+
+    def before_task_step(self, task):
+        self.left -= 1
+        if self.left == -1:
+            self.act()
+
+    after_task_step = before_task_step
+
+    def __enter__(self):
+        trio.lowlevel.add_instrument(self)
+
+    def __exit__(self, *_):
+        trio.lowlevel.remove_instrument(self)  # This raises if `act` did.
+
+
+class Trial:
+    """One run of a scenario on a node of its own, with one stop in one place."""
+
+    def __init__(self, kind, mode, place, clock):
+        self.kind, self.clock, self.endings = kind, clock, []
+        self.landing, self.caller = Landing(place, self.land), trio.CancelScope()
+        self.options = {
+            "keys": ["k"],
+            "if_busy": "queue",
+            "lane": "one",
+            "tags": {"tried": "yes"},
+            "timeout": TIMEOUT,
+            "queue_timeout": TIMEOUT,
+            "grace": 60,
+            "stop_mode": mode,
+        }
+
+    def land(self):
+        self.scenario.log.append("landed")
+        if self.kind == "deadline":
+            self.clock.jump(TIMEOUT + 1)
+        elif self.kind in ("close", "cancel"):
+            self.caller.cancel()
+        else:
+            self.turn.stop(force=self.kind == "force")
+
+    async def run(self, scenario_class):
+        async with contextlib.AsyncExitStack() as outside:
+            async with trioturns.open_node(lanes={"one": 1}, on_end=self.endings.append) as node:
+                events = await outside.enter_async_context(node.subscribe())
+                self.node, self.scenario = node, scenario_class(node)
+                await self.scenario.prepare()
+                await self.call()
+                self.ended_in_time = [ending for ending in self.endings if ending.tags]
+                if self.kind != "close":
+                    await trio.testing.wait_all_tasks_blocked()
+                    self.check_that_nothing_is_held()
+                    await node.run_turn(nothing, keys=["k"], lane="one")
+            self.finished = [event.turn_id async for event in events if event.kind == "finished"]
+
+    async def call(self):
+        if self.kind == "cancel":
+            with self.landing, self.caller:
+                await self.node.run_turn(self.scenario.body, **self.options)
+        else:
+            self.turn = await self.node.start_turn(self.scenario.body, **self.options)
+            with self.landing, self.caller:  # To close, it leaves the turn and the node's block.
+                await self.turn.wait()
+
+    async def check(self):
+        """Return the status, or `None` if the caller was cancelled before there was a turn."""
+        assert sorted(ending.turn_id for ending in self.endings) == sorted(set(self.finished))
+        assert len(self.finished) == len(set(self.finished))
+        assert [ending.crash for ending in self.endings if ending.crash] == []
+        self.check_that_nothing_is_held()
+        self.check_that_what_began_finished_once()
+        endings = [ending for ending in self.endings if ending.tags]
+        if not endings:
+            assert self.kind == "cancel" and "body" not in self.scenario.log
+            return None
+        [ending] = endings
+        assert self.kind == "close" or self.ended_in_time == [ending]
+        self.check_that_the_status_is_true(ending)
+        assert len(ending.calls) == (await self.node.usage()).calls == len(self.scenario.requests)
+        await self.scenario.check(ending)
+        return ending.status
+
+    def check_that_nothing_is_held(self):
+        lane = self.node.statistics().lanes["one"]
+        assert (counts(self.node), lane.in_use, lane.waiting) == ((0, 0, 0), 0, 0)
+
+    def check_that_what_began_finished_once(self):
+        log = self.scenario.log
+        begun = [entry[6:] for entry in log if entry.startswith("begin ")]
+        assert sorted(begun) == sorted(entry[4:] for entry in log if entry.startswith("end "))
+        assert len(log) == len(set(log))
+        assert ("body" in log) == ("finalizer" in begun) == ("sync finalizer" in log)
+
+    def check_that_the_status_is_true(self, ending):
+        log = self.scenario.log
+        assert (ending.abandoned, ending.finalizer_failures) == (False, ())
+        assert ending.committed == ("end result" in log)
+        if "body" not in log:
+            assert ending.status == "never_started"
+        elif "returned" in log and (ending.committed or not self.scenario.heard):
+            assert ending.status == "completed"
+        else:
+            assert ending.status == KINDS[self.kind]
+        # A close or a cancel has first to wake the caller. The others take effect at once.
+        if self.kind in ("stop", "force", "deadline") and {"landed", "body"} <= set(log):
+            assert self.kind == "deadline" or log.index("body") < log.index("landed")
+            assert self.scenario.heard == (
+                log.index("body") < log.index("landed") < log.index("over")
+            )
 
 
 @pytest.mark.parametrize("mode", ["cancel", "ask"])
-@pytest.mark.parametrize("how", ["stop", "force", "deadline", "commands"])
-async def test_a_stop_at_every_step(mock_clock, how, mode):
-    ended, scenarios = [], []
-    stops = {
-        "force": lambda turn: turn.stop(force=True),
-        "deadline": lambda turn: mock_clock.jump(11),
-    }
-
-    async def body():
-        await scenarios[-1].body()
-
-    async with trioturns.open_node(lanes={"one": 1}, on_end=ended.append) as node:
-        options = {"keys": ["k"], "lane": "one", "timeout": 10, "grace": 60, "stop_mode": mode}
-        runs = stop_at_every_step(node, body, stop=stops.get(how, trioturns.Turn.stop), **options)
-        scenarios.append(Scenario(node, how == "commands"))
-        async for ending in runs:
-            await scenarios[-1].check(ending, "deadline" if how == "deadline" else "stopped")
-            await node.run_turn(nothing, keys=["k"], if_busy="queue")
-            assert counts(node) == (0, 0, 0)
-            scenarios.append(Scenario(node, how == "commands"))
-    assert runs.step > 20 and len({ending.turn_id for ending in ended}) == len(ended)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scenario", [ProtectedSteps, Children, Queues, Commands, ModelCalls])
+async def test_a_stop_at_every_step(mock_clock, node, scenario, kind, mode):
+    """The idle ``node`` keeps the keepers warm from one trial to the next."""
+    statuses = set()
+    for place in itertools.count():
+        trial = Trial(kind, mode, place, mock_clock)
+        try:
+            await trial.run(scenario)
+            statuses.add(await trial.check())
+        except AssertionError as error:
+            error.add_note(f"place {place}: {trial.scenario.log}")
+            raise
+        if "landed" not in trial.scenario.log:
+            break
+    assert {KINDS[kind], "completed"} <= statuses

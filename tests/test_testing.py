@@ -1,0 +1,55 @@
+"""`stop_at_every_step`, the helper for applications' own tests."""
+
+import contextlib
+
+import pytest
+import trio
+
+import trioturns
+from trioturns.testing import stop_at_every_step
+
+
+async def test_the_helper_finds_the_one_place_where_a_write_can_be_torn(node, autojump_clock):
+    async def transfer(protection):
+        await trio.sleep(1)
+        with protection():
+            accounts[0] -= 1
+            await trio.sleep(1)
+            accounts[1] += 1
+
+    for protection, totals in ((contextlib.nullcontext, {-1, 0}), (trioturns.must_finish, {0})):
+        accounts, seen, statuses = [0, 0], set(), []
+        async for ending in stop_at_every_step(node, transfer, protection):
+            seen.add(sum(accounts))
+            statuses.append(ending.status)
+            accounts = [0, 0]
+        assert seen == totals
+        assert (statuses[0], statuses[1], statuses[-1]) == ("never_started", "stopped", "completed")
+
+
+async def test_the_helper_gives_up_on_a_turn_with_no_end(node, autojump_clock):
+    async def endless():
+        while True:
+            await trio.sleep(0)
+
+    with pytest.raises(RuntimeError, match="over 20 steps"):
+        async for _ in stop_at_every_step(node, endless, max_steps=20):
+            pass
+
+
+async def test_the_helper_lands_the_given_stop_in_children_too(node, autojump_clock):
+    reached, seen = [], set()
+
+    async def child():
+        for place in range(3):
+            reached.append(place)
+            await trio.sleep(1)
+
+    runs = stop_at_every_step(
+        node, node.run_turn, child, stop=lambda turn: turn.stop("gone"), keys=["k"]
+    )
+    async for ending in runs:
+        seen.add((len(reached), ending.status))
+        assert ending.keys == ("k",)
+        reached.clear()
+    assert seen == {(0, "never_started"), *((n, "gone") for n in range(4)), (3, "completed")}
