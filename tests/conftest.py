@@ -5,6 +5,7 @@ import types
 
 import pytest
 import trustme
+import wsproto.frame_protocol
 
 import trioturns
 from tests.helpers import require, sh_git
@@ -64,6 +65,12 @@ def tls():
     return types.SimpleNamespace(
         server=server, client=client, authority=authority, certificate=certificate
     )
+
+
+@pytest.fixture
+def unmasked(monkeypatch):
+    """WebSocket clients mask with zeros, so that a proxy can read both directions."""
+    monkeypatch.setattr(wsproto.frame_protocol, "os", types.SimpleNamespace(urandom=bytes))
 
 
 @pytest.fixture

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import os
 import subprocess
+import traceback
 
 import httpx
 import pytest
 import trio
 
 import trioturns
-from tests.helpers import SECRET, begin, forever
+from tests.helpers import SECRET, begin, forever, nothing
+from tests.postgres import PASSWORD
 from tests.proxy import open_proxy
 from tests.test_otel import recorder
 from trioturns import Relay, git, http, open_node
@@ -44,12 +47,31 @@ async def forgotten_asyncio_task():
     await asyncio.wait([asyncio.create_task(crash())])
 
 
-async def test_content_reaches_no_log_span_repr_event_frame_or_file(tmp_path, caplog, capfd, repo):
+def die(text):
+    """End this worker process with no exception to send back."""
+    trioturns.emit(text)
+    os._exit(3)
+
+
+async def browse(url, header, make_client=http.client):
+    async with make_client() as client:
+        await client.get(
+            url.replace("//", f"//user:{CANARY}@") + f"/{CANARY}?key={CANARY}",
+            headers={"x": header},
+        )
+
+
+async def test_content_reaches_no_log_span_repr_event_frame_or_file(
+    tmp_path, caplog, capfd, recwarn, repo, unmasked
+):
     caplog.set_level(logging.DEBUG)
     shown, seen = [], recorder()
     script = ScriptedModel(
         Answer(CANARY, tool_calls=[("f", {"x": CANARY})], headers={"x-note": CANARY}),
         Answer(CANARY, status=400),
+        Answer(CANARY, status=503, headers={"retry-after": "0"}),
+        Answer(CANARY, tool_calls=[("f", {"x": CANARY}), (CANARY, CANARY)]),
+        Answer(CANARY, headers={"x-note": CANARY}),
     )
     store, secret = tmp_path / "turns.db", SECRET + CANARY
 
@@ -64,12 +86,17 @@ async def test_content_reaches_no_log_span_repr_event_frame_or_file(tmp_path, ca
             shown.append(command)
         return CANARY
 
-    async def browse(url, header):
-        async with http.client() as client:
-            await client.get(
-                url.replace("//", f"//user:{CANARY}@") + f"/{CANARY}?key={CANARY}",
-                headers={"x": header},
-            )
+    async def keep_stream(model):
+        async with model.stream([{"role": "user", "content": CANARY}]) as stream:
+            async for _ in stream:
+                pass
+        shown.extend([stream, stream.reply])
+
+    async def converse(model):
+        def f(x: str) -> str:
+            return explode(x)
+
+        shown.append(await model.converse([{"role": "user", "content": CANARY}], [f]))
 
     async with contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -82,6 +109,7 @@ async def test_content_reaches_no_log_span_repr_event_frame_or_file(tmp_path, ca
                 relay=relay,
                 lanes={NAME: 9},
                 on_end=explode,
+                prices=explode,
                 instrument=seen.instrument,
             )
         )
@@ -94,21 +122,25 @@ async def test_content_reaches_no_log_span_repr_event_frame_or_file(tmp_path, ca
             (failing_cleanup, CANARY),
             (keep_reply, model),
             (keep_reply, model),
+            (converse, model),
+            (keep_stream, model),
             (keep_command,),
             (browse, url, CANARY),
+            (browse, url, CANARY, http.sdk_client),
             (browse, url, f"{CANARY}\n{CANARY}"),
             (trioturns.run_command, ["sh", "-c", f"echo {CANARY} >&2; exit 1"]),
             (trioturns.run_command, [CANARY]),
             (git.worktree, repo, CANARY),
             (trioturns.run_in_thread, explode),
             (trioturns.run_in_process, explode, CANARY),
+            (trioturns.run_in_process, die, CANARY),
             (trioturns.run_in_asyncio, forgotten_asyncio_task),
         ]
         options = {"keys": [NAME], "owner": NAME, "lane": NAME, "tags": {NAME: NAME}}
         for call in calls:
             turn = await node.start_turn(*call, **options)
             ending = await turn.wait()
-            shown += [turn, ending, *ending.calls, await anext(events), await anext(events)]
+            shown += [turn, ending, *ending.calls]
         turn = await begin(node, trio.sleep, 30, **options)
         await node.send(turn.id, CANARY, by=NAME)
         with pytest.raises(trioturns.Busy) as busy:
@@ -127,24 +159,65 @@ async def test_content_reaches_no_log_span_repr_event_frame_or_file(tmp_path, ca
             (await turn.wait()).outcome,
             *script.requests[:2],
         ]
+        async for event in events:
+            shown.append(event)
+            if (event.kind, event.turn_id) == ("finished", turn.id):
+                break
         stored = b"".join(
             subprocess.check_output(["cat", path]) for path in tmp_path.glob("turns.db*")
         )
 
     assert [
         ending.crash is not None for ending in shown if isinstance(ending, trioturns.Ending)
-    ].count(True) == 9
+    ].count(True) == 10
     assert "ValueError at test_privacy.py" in caplog.text and NAME.encode() in stored
     spans = [span.to_json() for span in seen.spans.get_finished_spans()]
     places = {
         "log": caplog.text,
         "output": "".join(capfd.readouterr()),
+        "warnings": "".join(map(str, recwarn)),
         "spans": "".join(spans) + seen.metrics.get_metrics_data().to_json(),
         "reprs": "".join(f"{thing} {thing!r}" for thing in shown),
     }
     for place, text in places.items():
         assert CANARY not in text and NAME not in text, place
-    assert CANARY.encode() not in stored + proxy.traffic
+    assert b'"stop"' in proxy.traffic and CANARY.encode() not in stored + proxy.traffic
+
+
+async def test_no_refusal_holds_content_or_a_name(tmp_path, caplog, postgres):
+    caplog.set_level(logging.DEBUG)
+    refusals = []
+
+    @contextlib.contextmanager
+    def refused(kind):
+        with pytest.raises(kind) as caught:
+            yield
+        refusals.append(caught.value)
+
+    async def start(kind, **options):
+        with refused(kind):
+            await node.start_turn(crash, CANARY, owner=NAME, tags={NAME: NAME}, **options)
+
+    async with open_node(
+        store=tmp_path / "turns.db",
+        lanes={NAME: trioturns.Lane(1, max_waiting=0)},
+        budget=trioturns.Budget(turns_per_day=2),
+    ) as node:
+        await node.start_turn(forever, keys=[NAME], lane=NAME, owner=NAME)
+        await start(trioturns.Busy, keys=[NAME])
+        await start(trioturns.LaneFull, lane=NAME)
+        await node.run_turn(nothing, owner=NAME)
+        await start(trioturns.OverBudget)
+    await start(trioturns.NodeClosing)
+    with refused(trioturns.StoreUnavailable):
+        async with open_node(store=postgres.url().replace(PASSWORD, CANARY)):
+            pass
+    text = caplog.text + "".join(repr(error) + printed(error) for error in refusals)
+    assert CANARY not in text and NAME not in text
+
+
+def printed(error):
+    return "".join(traceback.format_exception(error))
 
 
 async def test_other_httpx_clients_still_log(caplog):

@@ -5,6 +5,7 @@ import gc
 import gzip
 import itertools
 import json
+import logging
 import math
 import random
 import urllib.request
@@ -188,6 +189,21 @@ async def test_an_image_does_not_reserve_a_token_for_each_byte():
     }
     call = (await post(replaying([""]), messages=[image])).extensions[http.METER].call
     assert 50_000 < call.input_tokens < 51_000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", APIS)
+async def test_only_anthropics_own_debug_log_shows_content(node, caplog, api, stream):
+    caplog.set_level(logging.DEBUG)
+    script = ScriptedModel(Answer("Hello", headers={"x-note": "Hello"}))  # The prompts say it too.
+    async with script.serve() as url, http.sdk_client(params={"key": "Hello"}) as client:
+        await node.run_turn(call, api, url, client, stream)
+    telling = {
+        (record.name.partition(".")[0], record.levelname)
+        for record in caplog.records
+        if "Hello" in record.getMessage()
+    }
+    assert telling == ({("anthropic", "DEBUG")} if api is messages else set())
 
 
 async def test_other_requests_pass_through_with_no_row(node):
