@@ -223,9 +223,9 @@ async def verdict(mutant):
         argv = [sys.executable, "-m", "pytest", "-x", "-k", "not postgres", f"tests/{mutant.test}"]
         env = {**os.environ, "PYTHONPATH": folder}
         try:  # Under a keeper of the sound source, so what a mutant lets escape is still cleared.
-            done = await trioturns.run_command(argv, cwd=folder, env=env, check=False, timeout=20)
+            done = await trioturns.run_command(argv, cwd=folder, env=env, check=False, timeout=60)
         except subprocess.TimeoutExpired:
-            return "caught: its test hangs"
+            return "HANGS: its test must fail, and not wait for ever"
         return (
             "caught" if done.returncode == 1 else f"SURVIVED: pytest exited with {done.returncode}"
         )

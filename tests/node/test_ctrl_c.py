@@ -12,7 +12,9 @@ APP = """
         print("running")
         await trioturns.current_signal().wait()
         print("asked")
-        await trio.sleep_forever()
+        await trio.lowlevel.wait_readable(sys.stdin)
+        await trio.sleep(2)
+        print("never cancelled")
 
     async def cleanup():
         print("cleaning")
@@ -56,5 +58,6 @@ async def test_a_second_ctrl_c_is_force(tmp_path, shape):
         await app.ctrl_c()
         assert await app.line() == "asked"
         await app.ctrl_c()
+        await app.process.stdin.aclose()
         lines = (await app.rest()).splitlines()
     assert lines == ["cleaning", "cleaned", "shutdown", "interrupted"]

@@ -79,7 +79,7 @@ async def test_a_stop_whose_link_breaks_while_it_waits_goes_on_waiting(pair, nur
     assert (await pair.near.stop_turn(turn.id)).status == "stopped"
 
 
-async def test_an_owned_turn_answers_only_its_owner_and_the_check_sends_nothing(pair):
+async def test_an_owned_turn_answers_only_its_owner_and_the_check_sends_nothing(unmasked, pair):
     turn = await reaches(await pair.far.start_turn(forever, owner="ann-the-owner"))
     before = len(pair.proxy.traffic)
     for node in (pair.near, pair.far):
@@ -126,6 +126,7 @@ async def test_with_a_store_a_stop_survives_a_broken_link(store, fault):
             assert (await near.stop_turn(first.id)).status == "stopped"
             with trio.move_on_after(0.01):  # Its caller gives up, and it lands all the same.
                 await near.stop_turn(second.id)
+            await eventually(lambda: second.state != "running", within=8)
             assert (await second.wait()).status == "stopped"
 
 

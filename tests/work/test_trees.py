@@ -69,6 +69,31 @@ async def test_without_a_subreaper_the_group_and_its_offspring_are_reached(
     assert tree.pids() == []
 
 
+async def test_a_pipeline_is_gone_when_its_deadline_ends_the_turn(mock_clock, node, tree):
+    mock_clock.rate, seen_by_finalizer = 1, []
+
+    async def body():
+        trioturns.defer(lambda: seen_by_finalizer.append(tree.pids()))
+        await run_command(sh(" | ".join([tree.sleep] * 3)))
+
+    turn = await node.start_turn(body, timeout=1000)
+    await tree.grown(3)
+    mock_clock.jump(1000)
+    ending = await turn.wait()
+    assert (ending.status, ending.escalated, seen_by_finalizer) == ("deadline", False, [[]])
+
+
+async def test_a_child_that_ignores_sigterm_gets_its_grace_and_is_killed_and_reaped(node, tree):
+    turn = await node.start_turn(run_command, sh(f"trap '' TERM; exec {tree.sleep}"), grace=0.2)
+    await tree.grown()
+    [pid], stopped_at = tree.pids(), trio.current_time()
+    turn.stop()
+    ending = await turn.wait()
+    assert trio.current_time() - stopped_at >= 0.2
+    assert (ending.status, ending.escalated) == ("stopped", True)
+    assert not os.path.exists(f"/proc/{pid}")  # A zombie would still be there.
+
+
 async def test_a_file_that_an_escaped_grandchild_writes_stops_growing(node, tmp_path):
     log = tmp_path / "log"
     loop = f"for n in $(seq 2000); do echo x >> {log}; sleep 0.02; done"
@@ -139,13 +164,16 @@ async def test_a_commands_own_cleanup_gets_the_grace(node, tree, tmp_path):
     assert (tmp_path / "clean").exists()
 
 
-async def test_force_cuts_the_grace_of_a_tree_short(node, tree):
-    turn = await node.start_turn(run_command, sh(f"trap '' TERM; {tree.sleep}"), grace=3600)
-    await tree.grown()
+async def test_force_cuts_the_grace_of_a_tree_short(node, tree, tmp_path):
+    up, give_up = tmp_path / "up", tmp_path / "give-up"
+    text = f"trap '' TERM; : > {up}; until [ -e {give_up} ]; do sleep 0.1; done; sleep 2"
+    turn = await node.start_turn(run_command, [*sh(text), tree.mark], grace=3600)
+    await eventually(up.exists)
     await node.stop_turn(turn.id, wait=False)
     await trio.sleep(0.2)
     assert tree.pids()
     turn.stop(force=True)
+    give_up.touch()  # If nothing kills it, it leaves by itself, and is not `escalated`.
     assert ((await turn.wait()).escalated, tree.pids(), node.statistics().escalated) == (
         True,
         [],
