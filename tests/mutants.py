@@ -208,6 +208,13 @@ MUTANTS = [
         "type(first).__qualname__,",
         "repr(first),",
     ),
+    Mutant(
+        24,
+        "test_privacy.py::test_the_nodes_own_crash_shows_no_content",
+        "_core/services.py",
+        "crash.__suppress_context__ = True",
+        "pass",
+    ),
 ]
 
 

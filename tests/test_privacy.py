@@ -220,6 +220,26 @@ def printed(error):
     return "".join(traceback.format_exception(error))
 
 
+class Broken(Exception):
+    pass
+
+
+@pytest.mark.parametrize("failing", ["turn", "on_end"])
+async def test_the_nodes_own_crash_shows_no_content(failing, monkeypatch):
+    """A log filter that raises crashes the node just as it handles the application's error."""
+
+    def break_down(record):
+        raise Broken
+
+    monkeypatch.setattr(logging.getLogger("trioturns"), "filters", [break_down])
+    with pytest.raises(ExceptionGroup) as caught:
+        async with open_node(on_end=explode if failing == "on_end" else None) as node:
+            await node.start_turn(crash if failing == "turn" else nothing)
+            await forever()
+    assert caught.group_contains(Broken)
+    assert CANARY not in printed(caught.value) + repr(caught.value)
+
+
 async def test_other_httpx_clients_still_log(caplog):
     caplog.set_level(logging.INFO)
     await http.client().aclose()

@@ -32,6 +32,7 @@ async def open_services() -> AsyncIterator[trio.Nursery]:
     except BaseExceptionGroup as group:
         # Ctrl-C in the few steps of opening or closing arrives here too.
         if group.split(KeyboardInterrupt)[1] is not None:
+            _hide_contexts(group)
             raise
         failure = KeyboardInterrupt()
     if failure is not None:
@@ -39,6 +40,14 @@ async def open_services() -> AsyncIterator[trio.Nursery]:
             raise failure
         finally:
             del failure
+
+
+def _hide_contexts(crash: BaseException) -> None:
+    """A service may crash as it handles the application's exception, which is content."""
+    crash.__suppress_context__ = True
+    if isinstance(crash, BaseExceptionGroup):
+        for inner in crash.exceptions:
+            _hide_contexts(inner)
 
 
 @enable_ki_protection
