@@ -27,6 +27,24 @@ async def main(store, base_url, log_path, mark):
         async with trioturns.commit() as fence:
             note("committed", turn.id, key, fence)
 
+    async def stay_busy():
+        """Have a command and a model call under way, for whenever a fault comes."""
+        turn = trioturns.current_turn()
+        script = f"(setsid sleep 100 {mark} & echo $!); sleep 100 {mark}"
+        async with trioturns.open_command(["sh", "-c", script]) as command:
+            note("busy", turn.id, os.getpid(), int(await command.read_line()))
+            await model.complete([{"role": "user", "content": turn.id}], user="never answered")
+
+    async def keep_one_busy():
+        while True:
+            with contextlib.suppress(trioturns.StoreUnavailable):
+                turn = await node.start_turn(
+                    stay_busy, keys=[f"busy {os.getpid()}"], if_busy="queue"
+                )
+                note("started", turn.id)
+                await turn.wait()
+            await trio.sleep(0.02)
+
     async def churn():
         while True:
             key = random.choice("abcdef")
@@ -56,6 +74,7 @@ async def main(store, base_url, log_path, mark):
     ):
         for _ in range(3):
             nursery.start_soon(churn)
+        nursery.start_soon(keep_one_busy)
         print("up")
         await trio.to_thread.run_sync(sys.stdin.readline)
         nursery.cancel_scope.cancel()

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import json
+import math
 import random
 import signal
 import subprocess
@@ -11,14 +13,18 @@ import psycopg
 import trio
 
 import trioturns
-from tests.helpers import eventually, program
+from tests.helpers import alive, eventually, program
 from tests.work.conftest import Tree
 from trioturns.testing import Answer, ScriptedModel
 
 
+def turn_of(request):
+    return request.body["messages"][0]["content"]
+
+
 async def test_nothing_is_left_or_lost(postgres, tmp_path):
     store, log, tree, rng = postgres.new_database(), tmp_path / "log", Tree(), random.Random(8)
-    model = ScriptedModel(Answer("ok", delay=0.05))
+    model = ScriptedModel(lambda body: Answer("ok", delay=math.inf if "user" in body else 0.05))
 
     def entries(kind):
         return [
@@ -29,6 +35,13 @@ async def test_nothing_is_left_or_lost(postgres, tmp_path):
         before = len(entries("committed"))
         await eventually(lambda: len(entries("committed")) >= before + 5, within=40)
 
+    def busy_turn_of(node):
+        """The turn whose command lives and whose model call waits, and that command's pid."""
+        waiting = {turn_of(seen) for seen in model.requests if not seen.over.is_set()}
+        for turn, host, sleeper in entries("busy"):
+            if host == node.process.pid and turn in waiting and alive(sleeper):
+                return turn, sleeper
+
     async with model.serve() as url, contextlib.AsyncExitStack() as stack:
 
         async def start():
@@ -37,10 +50,11 @@ async def test_nothing_is_left_or_lost(postgres, tmp_path):
             assert await node.line() == "up"
             return node
 
-        nodes = [await start() for _ in range(3)]
+        nodes, struck = [await start() for _ in range(3)], []
         for fault in rng.sample(["kill", "kill", "pause", "restart"], 4):
             await some_work_gets_done()
             victim = rng.randrange(3)
+            turn, sleeper = await eventually(functools.partial(busy_turn_of, nodes[victim]), 40)
             if fault == "kill":
                 await nodes[victim].kill()
                 nodes[victim] = await start()
@@ -51,6 +65,9 @@ async def test_nothing_is_left_or_lost(postgres, tmp_path):
             else:
                 await trio.to_thread.run_sync(postgres.stop)
                 await trio.to_thread.run_sync(postgres.start)
+            if fault != "restart":  # A quick restart costs no lease.
+                struck.append(turn)
+                await eventually(lambda sleeper=sleeper: not alive(sleeper))
         await some_work_gets_done()
         await eventually(lambda: len({turn[:16] for turn, *_ in entries("started")}) == 5)
         with psycopg.connect(store, autocommit=True) as database:
@@ -72,13 +89,17 @@ async def test_nothing_is_left_or_lost(postgres, tmp_path):
             rows.total(),
             [],
         )
-    assert (
-        collections.Counter(seen.body["messages"][0]["content"] for seen in model.requests) <= rows
-    )
-    statuses = collections.defaultdict(set)
+    assert collections.Counter(map(turn_of, model.requests)) <= rows
+    statuses = collections.defaultdict(list)
     for turn, status in entries("ended"):
-        statuses[turn].add(status)
-    assert {turn for (turn,) in entries("started")} <= statuses.keys()
+        statuses[turn].append(status)
+    assert {turn for (turn,) in entries("started") + entries("began")} <= statuses.keys()
+    assert [set(statuses[turn]) for turn in struck] == [{"lost"}] * 3
+    # Only a survivor repeats `on_end`, and only with these two statuses.
+    assert all(
+        sum(status not in ("lost", "never_started") for status in ends) <= 1
+        for ends in statuses.values()
+    )
     assert not any("never_started" in statuses[turn] for (turn,) in entries("began"))
     assert {"completed", "lost", "replaced"} <= set().union(*statuses.values())
     fences = [fence for _, _, fence in entries("committed")]
