@@ -5,12 +5,13 @@ import itertools
 import math
 
 LIMITS, BUDGET = {"own": 2, "all": 3}, 900
+LINK_FAULTS = "cut", "slow", "reset"
 
 
 class Turn:
     """Where in the history each thing happened to a turn."""
 
-    began = over = committing = ended = math.inf
+    began = over = committing = returned = ended = lost = math.inf
     node = lane = fence = None
     keys = ()
 
@@ -32,12 +33,14 @@ def read(history):
             assert turn.began == math.inf, f"{turn_id} began twice"
             turn.began, turn.node, turn.id = place, node, turn_id
             turn.keys, turn.lane = details["keys"], details["lane"]
-        elif what in ("over", "committing"):
+        elif what in ("over", "committing", "returned"):
             setattr(turn, what, place)
         elif what == "committed":
             turn.fence = details["fence"]
         elif what == "ended":
             turn.ended = min(turn.ended, place)
+            if details["status"] == "lost":
+                turn.lost = min(turn.lost, place)
             turn.statuses.append(details["status"])
     for place, _, details in entries(history, "fault"):
         for turn in turns.values():
@@ -86,6 +89,21 @@ def each_turn_has_one_ending(history, turns):
             assert "never_started" not in turn.statuses, f"{turn_id} began, yet never started"
 
 
+def statuses_are_true(history, turns):
+    """The other rules excuse a lost turn, so there must be a cause for each."""
+    for turn_id, turn in turns.items():
+        if turn.began == math.inf:
+            continue
+        if "completed" in turn.statuses:
+            assert turn.returned < math.inf, f"{turn_id} was cut, yet completed"
+        if "lost" in turn.statuses:
+            assert any(
+                place < turn.lost and (fault["victim"] == turn.node or fault["kind"] == "outage")
+                for place, _, fault in entries(history, "fault")
+                if fault["kind"] not in LINK_FAULTS
+            ), f"{turn_id} was lost with no cause"
+
+
 def receipts_are_true(history, turns):
     ((settled, *_),) = entries(history, "settled")
     for place, turn_id, receipt in entries(history, "receipt"):
@@ -94,6 +112,9 @@ def receipts_are_true(history, turns):
         if receipt["state"] == "ended":
             assert receipt["status"] in turn.statuses, f"{turn_id} was not {receipt['status']}"
             assert turn.given_up() or turn.over < place, f"{turn_id} was still running"
+        if receipt["state"] in ("stopping", "abandoned"):
+            later = {entry[2] for entry in history[place:] if entry[3] == turn_id}
+            assert not later & {"began", "sent"}, f"the stop of {turn_id} was not delivered"
         if receipt["state"] != "unreachable":
             assert turn.ended < settled, f"the stop of {turn_id} never landed"
 
@@ -121,6 +142,7 @@ RULES = (
     one_holder_per_key,
     lanes_keep_their_limits,
     each_turn_has_one_ending,
+    statuses_are_true,
     receipts_are_true,
     budgets_hold,
     it_recovers,

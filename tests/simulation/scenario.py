@@ -75,7 +75,7 @@ class Scenario:
         self.loaded = False
         self.note("healed")
         await trio.sleep(4 * LEASE)
-        self.note("settled")
+        self.note("settled", felt=sorted({fault for m in self.machines for fault in m.felt}))
         with trio.move_on_after(4 * LEASE):
             await self.audit()
 
@@ -166,6 +166,7 @@ class Scenario:
             await (forever() if roll < 0.1 else deaf(1) if roll < 0.2 else trio.sleep(roll / 2))
             with contextlib.suppress(trioturns.StoreUnavailable):
                 await self.call_and_commit(turn, owner)
+            self.note("returned", turn.id)
         finally:
             self.note("over", turn.id)
 

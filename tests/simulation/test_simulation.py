@@ -1,17 +1,26 @@
 """Whole clusters under seeded faults. ``python -m tests.simulation SEED`` shows a history."""
 
+import functools
+
 import pytest
 
 import trioturns
 
 from . import scenario
-from .checker import check
+from .checker import check, entries
 from .scenario import simulate
 
+SEEDS = range(200)
+#: The tests that read the first few histories run in one process, which makes each of them once.
+SHARES_HISTORIES = pytest.mark.xdist_group("histories")
+history_of = functools.cache(simulate)
 
-@pytest.mark.parametrize("seed", range(200))
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[SHARES_HISTORIES] * (seed < 20)) for seed in SEEDS]
+)
 def test_the_history_is_sound(seed):
-    assert check(simulate(seed)) > 0
+    assert check(history_of(seed)) > 0
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -53,3 +62,62 @@ def test_the_checker_notices(monkeypatch, sabotage, complaint):
     sabotage(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
         all(check(simulate(seed)) for seed in range(30))
+
+
+@SHARES_HISTORIES
+def test_every_fault_is_felt_and_every_outcome_is_reached():
+    missing = {
+        *scenario.FAULTS,
+        *("a held packet", "a slow packet", "a reset connection", "a paused task", "a killed task"),
+        *("a refused statement", "a slow statement", "a lost answer"),
+        *set(trioturns.Status) - {"gone", "failed", "shutdown"},
+        *set(trioturns.ReceiptState) - {"unknown"},
+    }
+    for history in map(history_of, SEEDS):
+        for kind, field in (("fault", "kind"), ("ended", "status"), ("receipt", "state")):
+            missing -= {details[field] for *_, details in entries(history, kind)}
+        for *_, details in entries(history, "settled"):
+            missing -= set(details["felt"])
+        if not missing:
+            break
+    assert missing == set()
+
+
+def dropped(entry):
+    return []
+
+
+def doubled(entry):
+    return [entry, entry]
+
+
+def after_a_receipt(entry):
+    return [(*entry[:2], "receipt", entry[3], {"state": "stopping"}), entry]
+
+
+def changed(**details):
+    return lambda entry: [(*entry[:4], entry[4] | details)]
+
+
+@SHARES_HISTORIES
+@pytest.mark.parametrize(
+    ("kind", "forge", "complaint"),
+    [
+        ("ended", dropped, "never ended"),
+        ("ended", doubled, "ended as"),
+        ("began", doubled, "began twice"),
+        ("returned", dropped, "was cut, yet completed"),
+        ("ended", changed(status="lost"), "lost with no cause"),
+        ("committed", changed(fence=1), "shares its fence"),
+        ("began", after_a_receipt, "not delivered"),
+        ("receipt", changed(status="failed"), "was not failed"),
+        ("answered", dropped, "never returned"),
+        ("audited", dropped, "stuck"),
+        ("audited", changed(left=1), "the audit found"),
+        ("audited", changed(calls=0), "journal row"),
+    ],
+)
+def test_the_checker_notices_a_forged_history(kind, forge, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        for history in map(history_of, SEEDS[:20]):
+            check([new for old in history for new in (forge(old) if old[2] == kind else [old])])

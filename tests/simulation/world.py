@@ -22,6 +22,7 @@ from trioturns._store.database import StoreFault
 
 MACHINE = contextvars.ContextVar("machine", default=None)
 EPOCH = 1_800_000_000
+SLOW = 0.1
 
 
 @attrs.define(eq=False)
@@ -38,6 +39,8 @@ class Machine:
     store_delay: float = 0.002
     held_tasks: list = attrs.Factory(list)
     streams: set = attrs.Factory(set)
+    #: The faults that have really got in its way.
+    felt: set = attrs.Factory(set)
 
 
 class Stream(trio.abc.Stream):
@@ -49,6 +52,8 @@ class Stream(trio.abc.Stream):
         arrival = trio.current_time() + sum(machine.delay for machine in self._ends)
         if self not in self._ends[0].streams:
             raise trio.BrokenResourceError
+        if arrival - trio.current_time() > SLOW:
+            self._ends[0].felt.add("a slow packet")
         await self._outgoing.send((arrival, bytes(data)))
 
     async def receive_some(self, max_bytes=None):
@@ -58,6 +63,7 @@ class Stream(trio.abc.Stream):
             return b""
         await trio.sleep_until(arrival)
         while any(machine.cut_off for machine in self._ends) and self in self._ends[0].streams:
+            self._ends[0].felt.add("a held packet")
             await trio.sleep(0.2)
         return data
 
@@ -90,6 +96,7 @@ class RunQueue(collections.deque):
     def append(self, task):
         machine = task.context.get(MACHINE)
         if machine is not None and machine.paused:
+            machine.felt.add("a killed task" if machine.killed else "a paused task")
             machine.held_tasks.append(task)
         else:
             super().append(task)
@@ -132,6 +139,8 @@ class World:
 
     def reset_connections(self, machine):
         for stream in list(machine.streams):
+            if not machine.killed:
+                machine.felt.add("a reset connection")
             stream.reset()
 
     def kill(self, machine):
@@ -160,6 +169,8 @@ class World:
         return Stream(here, listener.machine, out, back)
 
     async def _in_no_thread(self, fn, *args, limiter, abandon_on_cancel):
+        if MACHINE.get().store_delay > SLOW:
+            MACHINE.get().felt.add("a slow statement")
         async with limiter:
             try:
                 await trio.sleep(self.random.uniform(0, MACHINE.get().store_delay))
@@ -172,6 +183,7 @@ class World:
         def faulty(database, statement, parameters):
             machine = MACHINE.get()
             if machine.store_down:
+                machine.felt.add("a refused statement")
                 raise StoreFault("the database is down")
             if statement.startswith("PRAGMA journal_mode"):  # The first on each connection.
                 database._connection.create_function("julianday", 1, self._julian_day)
@@ -179,6 +191,7 @@ class World:
                 statement = "PRAGMA synchronous = OFF"
             rows = execute(database, statement, parameters)
             if statement == "COMMIT" and self.random.random() < machine.lost_answers:
+                machine.felt.add("a lost answer")
                 raise StoreFault("the connection broke")
             return rows
 
