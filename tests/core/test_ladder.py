@@ -205,17 +205,19 @@ async def test_turns_close_their_own_resources_in_either_order(node, autojump_cl
 
     async def hold(name):
         task = trio.lowlevel.current_task()
-        async with trio.open_nursery() as resource:
-            resource.start_soon(forever)
-            try:
+        try:
+            async with trio.open_nursery() as resource:
+                resource.start_soon(forever)
                 await forever()
-            finally:
-                closed_in[name] = trio.lowlevel.current_task() is task
+        finally:
+            closed_in[name] = trio.lowlevel.current_task() is task and not resource.child_tasks
 
     for order in (1, -1):
         turns = [await begin(node, hold, (order, name)) for name in "ab"]
-        for turn in turns[::order]:
+        for name, turn in list(zip("ab", turns, strict=True))[::order]:
+            assert (order, name) not in closed_in
             assert (await node.stop_turn(turn.id)).status == "stopped"
+            assert closed_in[order, name] and (await turn.wait()).crash is None
     assert list(closed_in.values()) == [True] * 4
 
 

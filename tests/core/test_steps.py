@@ -1,5 +1,7 @@
 """Protected steps and finalizers, with guarantee 10."""
 
+import math
+
 import pytest
 import trio
 
@@ -7,6 +9,7 @@ import trioturns
 import trioturns.lowlevel
 from tests.helpers import begin, deaf, forever, nothing
 from trioturns import commit, defer, finalizer, must_finish
+from trioturns.testing import Answer, ScriptedModel
 
 
 @pytest.mark.parametrize("force", [False, True])
@@ -251,6 +254,23 @@ async def test_an_inline_finalizer_delays_the_end_only_by_its_bound(node, autoju
     ending = await turn.wait()
     assert (notices, trio.current_time(), ending.abandoned) == (["cancel", "went on"], 8, False)
     assert ending.finalizer_failures == ("TooSlowError after 8 s",)
+
+
+async def test_a_deferred_notice_that_is_never_answered_is_sent_once(node, autojump_clock):
+    server = ScriptedModel(Answer(delay=math.inf))
+
+    async def body():
+        defer(server.model().complete, [{"role": "user", "content": "Cancel."}])
+        await forever()
+
+    turn = await begin(node, body)
+    turn.stop()
+    await trio.sleep(1)
+    await node.stop_turn(turn.id, force=True)
+    ending = await turn.wait()
+    assert (trio.current_time(), len(server.requests), ending.abandoned) == (30, 1, False)
+    assert server.requests[0].over.is_set()
+    assert (ending.status, ending.finalizer_failures) == ("stopped", ("TooSlowError after 30 s",))
 
 
 async def test_an_inline_finalizers_exception_propagates(node, autojump_clock):

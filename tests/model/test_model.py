@@ -282,11 +282,11 @@ def test_bad_settings(options, words):
 
 
 async def test_after_the_root_is_stopped_the_model_sees_no_request(node, autojump_clock):
-    script = ScriptedModel(Answer("ok", delay=1))
+    script, heirs = ScriptedModel(Answer("ok", delay=1)), []
 
     async def generation(number):
         if number < 2:
-            await node.start_turn(generation, number + 1, stop_mode="ask")
+            heirs.append(await node.start_turn(generation, number + 1, stop_mode="ask"))
         while True:
             await script.model().complete(ASK)
 
@@ -295,6 +295,7 @@ async def test_after_the_root_is_stopped_the_model_sees_no_request(node, autojum
     await node.stop_turn(root.id)
     await trio.sleep(100)
     assert len(script.requests) == len((await root.wait()).calls) == 9
+    assert [(await turn.wait()).status for turn in (root, *heirs)] == ["stopped"] * 3
 
 
 @pytest.mark.parametrize(

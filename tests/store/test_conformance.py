@@ -180,7 +180,7 @@ async def test_children_in_a_shared_lane_borrow_then_take_then_are_refused(node)
 
 
 @pytest.mark.parametrize("lane", ["local", "shared"])
-async def test_500_turns_stopped_at_random_points(node, lane):
+async def test_500_turns_stopped_at_random_points(node, any_store, lane):
     rng, working, holders, most = random.Random(17), set(), set(), [0]
 
     async def body(number, keys, steps):
@@ -193,7 +193,7 @@ async def test_500_turns_stopped_at_random_points(node, lane):
         for _ in range(steps):
             await trio.lowlevel.checkpoint()
 
-    turns = []
+    turns, stopped_while = [], set()
     while len(turns) < 500:
         keys = rng.sample("abcdefgh", rng.randrange(3))
         options = {"keys": keys, "lane": lane, "if_busy": rng.choice(["queue", "queue", "replace"])}
@@ -204,11 +204,13 @@ async def test_500_turns_stopped_at_random_points(node, lane):
         except trioturns.Busy:
             continue
         if rng.random() < 0.5:
-            rng.choice(turns[-20:]).stop(force=rng.random() < 0.5)
+            stopped_while.add((victim := rng.choice(turns[-20:])).state)
+            victim.stop(force=rng.random() < 0.5)
     endings = [await turn.wait() for turn in turns]
     assert [ending.crash for ending in endings if ending.crash] == []
     assert (most[0], counts(node), await node.turns()) == (2, (0, 0, 0), [])
     assert sum(node.statistics().endings.values()) == 500
+    assert "queued" in stopped_while or any_store is not None  # A slow store keeps queues short.
     await node.run_turn(nothing, keys=list("abcdefgh"), lane=lane)
 
 
