@@ -200,7 +200,9 @@ class Scenario:
         for machine, node in nodes.items():
             MACHINE.set(machine)
             for turn in await node.turns():
-                await node.stop_turn(turn.id, by=trioturns.SYSTEM)
+                # A stop may let a deaf waiter begin, which then keeps its keys for a while.
+                while (await node.stop_turn(turn.id, by=trioturns.SYSTEM)).state == "abandoned":
+                    await trio.sleep(0.1)
         for machine, node in nodes.items():
             MACHINE.set(machine)
             await node.run_turn(nothing, keys=list(KEYS), lane="all", owner="eve", if_busy="queue")

@@ -10,7 +10,8 @@ from . import scenario
 from .checker import check, entries
 from .scenario import simulate
 
-SEEDS = range(200)
+#: The last two meet deaf work during the audit.
+SEEDS = [*range(200), 1045, 1110]
 #: The tests that read the first few histories run in one process, which makes each of them once.
 SHARES_HISTORIES = pytest.mark.xdist_group("histories")
 history_of = functools.cache(simulate)
