@@ -18,7 +18,7 @@ import trio
 from .crashes import LOGGER
 from .loop import Loop, from_any_thread, shared_loop
 from .options import DEFAULT_GRACE
-from .signal import REGION, Stopped, StopSignal
+from .signal import REGION, StopSignal
 
 if TYPE_CHECKING:
     from .calls import Call
@@ -192,8 +192,7 @@ class Root(Region):
         return None
 
     def check(self) -> None:
-        if (reason := self.signal.reason) is not None:
-            raise Stopped(reason)
+        pass
 
     def hold(self, step: Step) -> None:
         pass
