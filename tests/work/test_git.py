@@ -1,7 +1,9 @@
 """git commands and worktrees, on real repositories."""
 
+import errno
 import os
 import random
+import shutil
 import stat
 
 import pytest
@@ -215,3 +217,93 @@ async def test_git_gets_the_users_settings_and_none_of_the_applications_secrets(
         monkeypatch.setenv(name, "x")
     printed = await git.run("-c", "alias.variables=!env", "variables", cwd=repo)
     assert {line.partition("=")[0] for line in printed.splitlines()} & (wanted | secrets) == wanted
+
+
+async def test_output_that_is_too_long_is_an_error_and_never_cut_short(repo, monkeypatch):
+    monkeypatch.setattr(git, "MAX_OUTPUT", 10)
+    with pytest.raises(OSError, match="use open_command") as caught:
+        await git.run("show", cwd=repo)
+    assert caught.value.errno == errno.EFBIG
+
+
+async def test_a_rev_must_be_a_string(node, repo):
+    with pytest.raises(TypeError, match="rev must be a str, not bytes"):
+        await node.run_turn(git.worktree, repo, b"HEAD")
+
+
+async def test_a_worktree_that_the_turn_has_removed_is_no_failure(node, repo, temp):
+    async def body():
+        tree = await git.worktree(repo, "HEAD")
+        await git.run("worktree", "remove", tree, cwd=repo, must_finish=True)
+        shutil.rmtree(tree.parent)
+
+    ending = await (await node.start_turn(body)).wait()
+    assert (ending.status, ending.finalizer_failures) == ("completed", ())
+    assert_untouched(repo, temp)
+
+
+async def test_a_folder_that_git_never_heard_of_is_reclaimed(node, repo, temp):
+    orphan = (await node.run_turn(git.worktree, repo, "HEAD")).parent
+    orphan.mkdir()  # As when the application dies just before it registers the worktree.
+    await node.run_turn(read_from, repo, "HEAD")
+    assert_untouched(repo, temp)
+
+
+async def test_an_orphans_entry_cannot_aim_the_cleanup_at_another_folder(
+    node, repo, temp, tmp_path
+):
+    theirs = tmp_path / "projects" / "moved here"
+    theirs.mkdir(parents=True)
+    (theirs / "work").write_text("unsaved")
+    entry = repo / ".git" / "worktrees" / (await node.run_turn(git.worktree, repo, "HEAD")).name
+    sh_git(repo, "worktree", "add", "--detach", tmp_path / entry.name)
+    (entry / "gitdir").write_text(f"{theirs}/.git\n")
+    await node.run_turn(read_from, repo, "HEAD")
+    assert (theirs / "work").read_text() == "unsaved"
+    assert_untouched(repo, temp)
+
+
+async def test_a_file_system_with_no_locks_is_an_error_that_leaves_nothing(
+    node, repo, temp, monkeypatch
+):
+    def refuse(fd, operation):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with pytest.raises(OSError) as caught:
+        await node.run_turn(git.worktree, repo, "HEAD")
+    assert caught.value.errno == errno.ENOLCK
+    assert_untouched(repo, temp)
+
+
+READ_ONLY_BUILD = """
+    import ctypes, os, sys, trio, trioturns
+    from trioturns import git
+
+    # Without its capabilities, root obeys permissions too.
+    header = (ctypes.c_uint32 * 2)(0x20080522, 0)
+    assert ctypes.CDLL(None).capset(header, (ctypes.c_uint32 * 6)()) == 0
+
+    async def body():
+        build = await git.worktree(sys.argv[1], "HEAD") / "build"
+        (build / "cache" / "module").mkdir(parents=True)
+        (build / "link").symlink_to(sys.argv[2])
+        (build / "cache").chmod(0)
+        build.chmod(0o500)
+
+    async def main():
+        async with trioturns.open_node() as node:
+            ending = await (await node.start_turn(body)).wait()
+            print(ending.status, *ending.finalizer_failures)
+
+    trio.run(main)
+"""
+
+
+async def test_read_only_directories_are_removed_and_no_link_is_followed(repo, temp, tmp_path):
+    outside = tmp_path / "outside"
+    outside.mkdir(0o500)
+    async with program(script(tmp_path, READ_ONLY_BUILD), repo, outside) as app:
+        assert await app.rest() == "completed\n"
+    assert stat.S_IMODE(outside.stat().st_mode) == 0o500
+    assert_untouched(repo, temp)
