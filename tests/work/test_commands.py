@@ -288,3 +288,22 @@ async def test_many_small_writes_arrive_whole_in_a_few_messages(monkeypatch):
     done = await run_command(sh("for n in $(seq 50000); do echo $n; echo $n >&2; done"))
     assert done.stdout == done.stderr == b"".join(b"%d\n" % n for n in range(1, 50001))
     assert len(messages) < 10  # Or their backlog would hold up the order to stop.
+
+
+async def test_a_death_by_signal_is_named_and_the_command_line_is_not():
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        await run_command(sh("kill -9 $$"))
+    assert (str(caught.value), repr(caught.value)) == (
+        "the command died of signal 9",
+        "CommandFailed(returncode=-9)",
+    )
+
+
+async def test_a_closed_stderr_cannot_be_read_and_never_blocks_the_command():
+    async with open_command(sh("read line; head -c 200000 /dev/zero >&2")) as command:
+        await command.stderr.aclose()
+        await command.stdin.send_all(b"go\n")
+        assert await command.wait() == 0
+        with pytest.raises(trio.ClosedResourceError):
+            await command.stderr.receive_some()
+    assert command.truncated

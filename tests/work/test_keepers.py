@@ -1,0 +1,223 @@
+"""Keepers in trouble: broken sockets, odd process groups, old kernels and held pipes."""
+
+import contextlib
+import errno
+import marshal
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import trio
+import trio.testing
+
+import trioturns
+from tests.helpers import alive, eventually, forever, open_descriptors, program, script
+from trioturns import open_command, run_command
+from trioturns._work import keepers
+from trioturns._work.keeper import processes
+from trioturns._work.keeper.channel import Channel
+
+
+def sh(text):
+    return ["sh", "-c", text]
+
+
+async def warm_keeper():
+    """Return the pid of the keeper that the next command gets."""
+    return int((await run_command(sh("echo $PPID"))).stdout)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A FIFO. A command that reads a line from it waits for the test to write one."""
+    os.mkfifo(tmp_path / "gate")
+    with open(tmp_path / "gate", "r+b", buffering=0) as fifo:
+        yield fifo
+
+
+async def test_a_socket_that_breaks_in_a_flush_ends_the_tree(tree):
+    argv = os.fsencode(tree.sleep).split()
+    keeper = keepers.Keeper()
+    try:
+        assert marshal.loads(await keeper.wire.receive())[0] == "ready"
+        # No poll shows this. The keeper finds out as it reports that the command has started.
+        keeper.wire.socket.shutdown(socket.SHUT_RD)
+        keeper.wire.post(marshal.dumps(("run", argv, dict(os.environb), b"/", b"", 0, 0.0)))
+        await eventually(lambda: keeper.process.poll() is not None)
+        assert (keeper.process.returncode, tree.pids()) == (0, [])
+    finally:
+        keeper.wire.close()
+        keeper.process.terminate()
+        keeper.process.wait()
+
+
+@pytest.mark.parametrize("first", ["flush", "receive"])
+def test_a_channel_breaks_once_whichever_direction_finds_out(first):
+    (ours, theirs), poller = socket.socketpair(), select.poll()
+    channel = Channel(theirs.detach(), poller)
+    with contextlib.closing(channel._socket):
+        channel.queue("unread")
+        channel.flush()
+        ours.close()
+        channel.queue("unsent")
+        getattr(channel, first)()
+        assert channel.broken
+        channel.flush()
+        assert (channel.receive(), poller.poll(0)) == ([], [])
+
+
+async def test_a_keeper_that_cannot_start_says_so_and_leaves_no_descriptor(monkeypatch, tmp_path):
+    before = open_descriptors()
+    monkeypatch.setattr(sys, "executable", "false")
+    with pytest.raises(trioturns.KeeperDied, match="could not start under false"):
+        await run_command(["true"])
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    with pytest.raises(FileNotFoundError):
+        await run_command(["true"])
+    assert open_descriptors() <= before
+
+
+async def test_a_keeper_killed_while_it_is_sent_a_command_never_runs_it(node, tmp_path):
+    async def body():
+        await run_command(["touch", tmp_path / "ran"], stdin=bytes(8 << 20))
+
+    keeper = await warm_keeper()
+    os.kill(keeper, signal.SIGSTOP)
+    try:
+        turn = await node.start_turn(body)
+        await trio.testing.wait_all_tasks_blocked()
+    finally:
+        os.kill(keeper, signal.SIGKILL)
+    with pytest.raises(trioturns.KeeperDied, match="before it began"):
+        (await turn.wait()).unwrap()
+    assert not (tmp_path / "ran").exists()
+    assert await warm_keeper() != keeper
+
+
+async def test_force_does_not_reach_the_next_command_of_a_keeper(node):
+    async def body():
+        async with open_command(sh("echo $PPID")) as command:
+            keeper = await command.read_line()
+            await command.wait()
+            used.append(keeper)
+            await forever()
+
+    used = []
+    turn = await node.start_turn(body)
+    await eventually(lambda: used)
+    async with open_command(sh("echo $PPID; cat")) as other:
+        assert [await other.read_line()] == used
+        turn.stop(force=True)
+        assert not (await turn.wait()).escalated
+        await other.stdin.aclose()
+        assert await other.wait() == 0
+
+
+async def test_a_pipe_that_a_process_outside_the_tree_holds_hangs_no_turn(node, tree, gate):
+    command = sh(f"echo said; {tree.sleep} & read _ < {gate.name}")
+    turn = await node.start_turn(run_command, command)
+    await tree.grown()
+    with open(f"/proc/{tree.pids('sleep')[0]}/fd/1", "wb"):
+        gate.write(b"\n")
+        with trio.fail_after(20):
+            assert (await turn.wait()).unwrap().stdout == b"said\n"
+
+
+async def test_more_orphans_than_one_round_of_reaping_takes_are_all_collected(node):
+    orphans = "i=0; while [ $i -lt 270 ]; do (: &); i=$((i + 1)); done"
+    keeper = await warm_keeper()
+    done = await run_command(sh(f"kill -STOP $PPID; {orphans}; kill -CONT $PPID; echo done"))
+    left = processes.descendants_of_session_leader(keeper)
+    assert (done.stdout, left) == (b"done\n", [])
+
+
+async def test_a_command_that_joins_its_keepers_group_is_killed_without_it(node, tree):
+    source = f"""if True:
+        import os, signal
+        os.setpgid(0, os.getppid())
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.execvp("sleep", {tree.sleep.split()})
+    """
+    keeper = await warm_keeper()
+    turn = await node.start_turn(run_command, [sys.executable, "-S", "-c", source], grace=0)
+    await tree.grown()
+    turn.stop()
+    assert ((await turn.wait()).escalated, tree.pids()) == (True, [])
+    assert await warm_keeper() == keeper
+
+
+async def test_without_a_subreaper_a_deaf_process_is_killed_after_its_group_has_gone(
+    node, tree, monkeypatch
+):
+    monkeypatch.setattr(keepers, "PORTABLE", True)
+    command = sh(f"""setsid sh -c "trap '' TERM; exec {tree.sleep}" & wait""")
+    turn = await node.start_turn(run_command, command, grace=0)
+    await tree.grown()
+    turn.stop()
+    assert ((await turn.wait()).escalated, tree.pids()) == (True, [])
+
+
+APP = """
+    import os, sys, trio, trioturns
+
+    async def main():
+        try:
+            async with trioturns.open_command(["sh", "-c", sys.argv[1]]) as command:
+                await command.read_line()
+            await trio.sleep_forever()
+        except* KeyboardInterrupt:
+            print("interrupted", command.returncode)
+
+    trio.run(main)
+"""
+
+
+async def test_ctrl_c_while_a_tree_is_ending_comes_out_once_it_is_gone(tmp_path, tree):
+    asked = tmp_path / "asked"
+    deaf = f"trap ': > {asked}' TERM; echo ready; while :; do {tree.sleep} & wait; done"
+    async with program(script(tmp_path, APP), deaf) as app:
+        await eventually(asked.exists)
+        await app.ctrl_c()
+        assert await app.rest() == "interrupted -9\n"
+    assert tree.pids() == []
+
+
+@pytest.fixture
+def sleeper(tree):
+    with subprocess.Popen(tree.sleep.split()) as process:
+        yield process
+        process.kill()
+
+
+def no_pidfd(pid):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_process_is_signalled_where_there_is_no_pidfd(sleeper, monkeypatch, platform):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pidfd_open", no_pidfd)
+        patch.setattr(sys, "platform", platform)
+        processes.send(processes.read_process(sleeper.pid), signal.SIGTERM)
+    assert sleeper.wait(20) == -signal.SIGTERM
+
+
+def test_a_reused_pid_is_not_signalled_where_there_is_no_pidfd(sleeper, monkeypatch):
+    monkeypatch.setattr(os, "pidfd_open", no_pidfd)
+    earlier = processes.read_process(sleeper.pid)
+    earlier.identity = earlier.identity[0] - 1, sleeper.pid
+    processes.send(earlier, signal.SIGKILL)
+    assert alive(sleeper.pid)
+    sleeper.terminate()
+    assert sleeper.wait(20) == -signal.SIGTERM
+
+
+def test_a_parent_that_is_younger_than_its_child_puts_nobody_in_the_tree(sleeper):
+    parent = processes.read_process(sleeper.pid)
+    ours = {parent.session: True}
+    older = processes.Process(-1, parent.pid, -1, -1, parent.identity[0] - 1, zombie=False)
+    assert (processes._in_tree(older, ours), ours) == (False, {parent.session: True})
