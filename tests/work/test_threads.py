@@ -1,5 +1,6 @@
 """`run_in_thread`."""
 
+import contextvars
 import threading
 
 import pytest
@@ -7,7 +8,7 @@ import trio
 
 import trioturns
 from tests.helpers import counts, eventually, nothing, reaches
-from trioturns import run_in_thread
+from trioturns import lowlevel, run_in_thread
 
 
 def wait_for_stop(entered):
@@ -168,3 +169,78 @@ async def test_a_finalizer_in_a_thread_that_trio_let_go_of_cannot_harm_the_node(
         assert (turn.state, caplog.text) == ("ended", "")
         release.set()
         await eventually(lambda: "TooSlowError" in caplog.text)
+
+
+async def test_a_plain_cancellation_makes_the_threads_check_raise(node):
+    entered, went_on = threading.Event(), []
+
+    def work():
+        wait_for_stop(entered)
+        trioturns.check_stop()
+        went_on.append(True)
+
+    async def body():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run_in_thread, work)
+            await eventually(entered.is_set)
+            nursery.cancel_scope.cancel()
+
+    assert ((await (await node.start_turn(body)).wait()).status, went_on) == ("completed", [])
+
+
+async def test_a_shield_does_not_pass_off_an_overdue_threads_result_as_whole(node):
+    entered, results = threading.Event(), []
+
+    async def body():
+        with trio.CancelScope(shield=True):
+            results.append(await run_in_thread(wait_for_stop, entered))
+
+    turn = await node.start_turn(body)
+    await eventually(entered.is_set)
+    turn.stop(force=True)
+    assert ((await turn.wait()).status, results) == ("stopped", [])
+
+
+@pytest.mark.parametrize("worth_it", [False, True])
+async def test_a_thread_goes_on_only_in_a_step_that_is_worth_finishing(node, worth_it):
+    entered, went_on = threading.Event(), []
+
+    def work():
+        wait_for_stop(entered)
+        trioturns.check_stop()
+        went_on.append(True)
+
+    async def body():
+        with lowlevel.finish_if_stopped(lambda: worth_it):
+            await run_in_thread(work)
+
+    turn = await node.start_turn(body)
+    await eventually(entered.is_set)
+    turn.stop()
+    assert ((await turn.wait()).status, bool(went_on)) == ("stopped", worth_it)
+
+
+async def test_a_thread_that_outlives_its_turn_cannot_add_to_it(node):
+    async def body():
+        return contextvars.copy_context()
+
+    context = await node.run_turn(body)
+    with pytest.raises(RuntimeError, match=r"can't emit: turn .* is over"):
+        await trio.to_thread.run_sync(context.run, trioturns.emit, "late")
+    with pytest.raises(RuntimeError, match=r"can't defer: turn .* is over"):
+        await trio.to_thread.run_sync(context.run, trioturns.defer, print)
+    with pytest.raises(RuntimeError, match="until its body ends"):
+        await trio.to_thread.run_sync(context.run, lambda: trioturns.current_turn().nursery)
+
+
+async def test_a_turn_on_a_threads_own_loop_is_no_child(node):
+    async def child():
+        return [turn.owner for turn in await inner[0].turns()]
+
+    async def on_another_loop():
+        async with trioturns.open_node() as opened:
+            inner.append(opened)
+            return await opened.run_turn(child)
+
+    inner = []
+    assert await node.run_turn(run_in_thread, trio.run, on_another_loop, owner="ann") == [None]

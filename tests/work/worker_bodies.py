@@ -1,0 +1,79 @@
+"""What test_workers.py runs in workers. They import this, so it imports little."""
+
+import os
+import subprocess
+import time
+
+import trio
+
+import trioturns
+from trioturns import lowlevel
+
+
+def return_a_coroutine():
+    return answer()
+
+
+async def answer():
+    return 42
+
+
+def leave_a_zombie():
+    pid = os.posix_spawnp("true", ["true"], os.environ)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    return pid
+
+
+def return_in_a_fork_too():
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return "from the fork"
+
+
+async def cancel_what_is_already_answered():
+    async def cancel():
+        for _ in range(5):
+            trioturns.inbox()  # It blocks this loop, while the answer comes.
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(cancel)
+        return await lowlevel.run_on_node(answer)
+
+
+async def outlast_two_finalizers():
+    for _ in range(2):
+        with trioturns.finalizer(timeout=0.01):
+            await trio.sleep_forever()
+    return "went on"
+
+
+async def write_from_asyncio(path):
+    with trioturns.must_finish():
+        trioturns.emit("in the step")
+        await trioturns.current_signal().wait()
+        await trioturns.run_in_asyncio(trioturns.run_command, ["touch", path])
+
+
+def leave_behind(command):
+    process = subprocess.Popen(["sh", "-c", command], stdout=subprocess.PIPE)
+    process.stdout.readline()
+
+
+class SlowToPickle:
+    """It becomes its path, once the file ``go`` is beside that."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        trioturns.emit("pickling")
+        while not self.path.with_name("go").exists():
+            time.sleep(0.005)
+        time.sleep(0.05)  # The worker tries to interrupt several times in this.
+        return str, (str(self.path),)
+
+
+def defer_slowly(path):
+    trioturns.defer(os.mkdir, SlowToPickle(path))
+    time.sleep(45)
