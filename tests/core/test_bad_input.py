@@ -1,5 +1,6 @@
 """Misuse raises before any side effect, and names the fix."""
 
+import datetime
 import functools
 import math
 
@@ -28,9 +29,11 @@ from tests.helpers import begin, nothing
         ({"keys": ["a\0"]}, ValueError, "NUL"),
         ({"keys": map(str, range(65))}, ValueError, "at most 64"),
         ({"if_busy": "wait"}, ValueError, "'reject', 'queue', 'replace'"),
+        ({"if_busy": True}, ValueError, "'reject', 'queue', 'replace'"),
         ({"stop_mode": "kill"}, ValueError, "'cancel', 'ask'"),
         ({"owner": 5}, TypeError, "owner"),
         ({"tags": ["a"]}, TypeError, "mapping"),
+        ({"tags": dict.fromkeys(map(str, range(65)), 1)}, ValueError, "at most 64 tags"),
         ({"tags": {"a": []}}, TypeError, "tag's value"),
         ({"tags": {"a": math.nan}}, ValueError, "tag's value"),
         ({"stop_on": trioturns.StopSource().signal}, TypeError, "list of signals"),
@@ -74,12 +77,17 @@ async def test_every_kind_of_async_callable_is_accepted(node, autojump_clock):
     [
         ({"drain": -1}, "drain"),
         ({"lease": math.nan}, "lease"),
+        ({"lease": 0.09}, "at least 0.1 seconds"),
         ({"lanes": {"a": 0}}, "at least 1"),
         ({"lanes": {"a": 1.5}}, "int"),
         ({"lanes": ["a"]}, "map names to limits"),
         ({"on_end": "f"}, "function"),
         ({"relay": "ws://h"}, "Relay"),
         ({"prices": {"m": 3}}, "Price"),
+        ({"prices": [trioturns.Price(1, 1)]}, "map model names"),
+        ({"instrument": trioturns.lowlevel.Instrument}, "must be an instance"),
+        ({"instrument": "otel"}, "must be an instance"),
+        ({"budget": 5}, r"Budget\(\.\.\.\)"),
         ({"budget": trioturns.Budget(turns_per_day=1)}, "needs a named store"),
     ],
 )
@@ -103,4 +111,40 @@ async def test_bad_stops_and_steps(node, autojump_clock):
         trioturns.current_signal().on_stop(nothing),
     ):
         pass
+    assert turn.state == "running"
+
+
+async def test_a_function_that_wraps_itself_is_refused_and_hangs_nothing(node):
+    def endless():
+        pass
+
+    endless.__wrapped__ = endless
+    with pytest.raises(TypeError, match="got a sync one"):
+        await node.start_turn(endless)
+
+
+@pytest.mark.parametrize(
+    ("amount", "words"),
+    [("$2", "plain number"), (-1, "from 0"), (math.nan, "from 0"), (10**12, "to a trillion")],
+)
+def test_bad_amounts(amount, words):
+    with pytest.raises(ValueError, match=words):
+        trioturns.Price(amount, 1)
+    with pytest.raises(ValueError, match=words):
+        trioturns.Budget(cost_per_day=amount)
+
+
+async def test_bad_requests_to_a_node(node, autojump_clock):
+    turn = await begin(node, owner="7")
+    with pytest.raises(TypeError, match=r"owner's str or trioturns\.SYSTEM, not int"):
+        await node.stop_turn(turn.id, by=7)
+    with pytest.raises(ValueError, match="needs a time zone"):
+        await node.usage(since=datetime.datetime(2027, 1, 1))
+    with pytest.raises(RuntimeError, match="pass relay="):
+        await node.relay.wait_connected()
+    with pytest.raises(TypeError, match="function from a row to its keys"):
+        node.intake(trio.sleep, [1], lane="one", keys=["k"])
+    for rows in ("text", 5):
+        with pytest.raises(TypeError, match="rows must be a sync or async iterable"):
+            node.intake(trio.sleep, rows, lane="one")
     assert turn.state == "running"

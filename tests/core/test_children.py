@@ -174,3 +174,42 @@ async def test_a_parent_that_crashes_forces_its_children_when_its_grace_ends(nod
 
     ending = await (await node.start_turn(parent, grace=3)).wait()
     assert (ending.status, trio.current_time()) == ("failed", 4)
+
+
+async def test_a_step_that_runs_out_of_time_forces_its_own_children_and_no_others(
+    node, autojump_clock
+):
+    async def body():
+        ordinary = await node.start_turn(trio.sleep, 20)
+        with trioturns.finalizer(timeout=5):
+            of_step = await node.start_turn(trio.sleep, 100, stop_mode="ask", grace=50)
+            await trio.sleep_forever()
+        return [((await t.wait()).status, trio.current_time()) for t in (of_step, ordinary)]
+
+    assert await node.run_turn(body) == [("deadline", 5), ("completed", 20)]
+
+
+async def test_a_parent_is_abandoned_once_however_many_children_follow(node, autojump_clock):
+    async def body():
+        for seconds in (10, 20):
+            await node.start_turn(deaf, seconds)
+        await deaf(30)
+
+    async with node.subscribe() as events:
+        parent = await begin(node, body)
+        parent.stop()
+        kinds = []
+        while "finished" not in kinds:
+            if (event := await anext(events)).turn_id == parent.id:
+                kinds.append(event.kind)
+    assert kinds == ["started", "stopping", "abandoned", "finished"]
+
+
+@pytest.mark.parametrize("lane", ["one", None])
+async def test_a_child_with_no_lane_backs_off_its_parents(node, autojump_clock, lane):
+    async def child():
+        trioturns.lowlevel.back_off(10)
+
+    await node.run_turn(node.run_turn, child, lane=lane)
+    backing_off = [name for name, found in node.statistics().lanes.items() if found.backing_off]
+    assert backing_off == ([lane] if lane else [])

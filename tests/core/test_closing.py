@@ -129,3 +129,24 @@ async def test_a_turn_that_never_started_says_why():
         ("never_started", "stopped"),
         ("never_started", "shutdown"),
     ]
+
+
+async def test_a_second_interrupt_in_a_turn_is_force(autojump_clock):
+    async def interrupt(after):
+        await trio.sleep(after)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        async with trioturns.open_node() as node:
+            for after in (1, 2, 1000):
+                last = await node.start_turn(interrupt, after, stop_mode="ask", grace=100)
+            await trio.sleep_forever()
+    assert ((await last.wait()).status, trio.current_time()) == ("shutdown", 2)
+
+
+async def test_a_subscription_to_a_closed_node_ends_at_once(autojump_clock):
+    async with trioturns.open_node() as node:
+        pass
+    with trio.fail_after(1):
+        async with node.subscribe() as events:
+            assert [event async for event in events] == []

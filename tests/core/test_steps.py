@@ -371,3 +371,38 @@ async def test_a_shared_write_in_on_end_shares_its_limit(autojump_clock, caplog)
         await node.run_turn(nothing)
     assert (log, trio.current_time()) == (["second"], 30)
     assert [message.endswith("ran out of time") for message in caplog.messages] == [True]
+
+
+async def test_a_stop_does_not_restart_the_limit_of_a_write_that_outlives_the_body(
+    node, autojump_clock
+):
+    async def write():
+        with must_finish(timeout=10):
+            await forever()
+
+    async def body():
+        trioturns.current_turn().nursery.start_soon(write)
+        await trio.sleep(1)
+
+    turn = await node.start_turn(body)
+    await trio.sleep(6)
+    turn.stop()
+    await turn.wait()
+    assert trio.current_time() == 11
+
+
+async def test_a_late_finalizers_own_error_comes_out_without_its_stop(node, autojump_clock):
+    async def late(fn):
+        await deaf(2)
+        fn()
+
+    async def body():
+        with finalizer(timeout=1):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(late, trioturns.check_stop)
+                nursery.start_soon(late, lambda: 1 / 0)
+
+    ending = await (await node.start_turn(body)).wait()
+    assert [type(error) for error in ending.outcome.error.exceptions] == [ZeroDivisionError]
+    [failure] = ending.finalizer_failures
+    assert ending.status == "failed" and "ZeroDivisionError" in failure

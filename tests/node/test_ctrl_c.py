@@ -61,3 +61,31 @@ async def test_a_second_ctrl_c_is_force(tmp_path, shape):
         await app.process.stdin.aclose()
         lines = (await app.rest()).splitlines()
     assert lines == ["cleaning", "cleaned", "shutdown", "interrupted"]
+
+
+DRAINING = """
+    import trio.testing, trioturns
+
+    async def body():
+        await trio.testing.wait_all_tasks_blocked()
+        print("draining")
+        print(await trioturns.current_signal().wait())
+        await trio.sleep(0.05)
+        print("not forced")
+
+    async def main():
+        async with trioturns.open_node(drain=3600) as node:
+            await node.start_turn(body, stop_mode="ask", grace=3600)
+
+    try:
+        trio.run(main)
+    except* KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+async def test_ctrl_c_ends_a_drain_and_leaves_the_grace(tmp_path):
+    async with program(script(tmp_path, DRAINING)) as app:
+        assert await app.line() == "draining"
+        await app.ctrl_c()
+        assert (await app.rest()).splitlines() == ["shutdown", "not forced", "interrupted"]

@@ -248,3 +248,33 @@ async def test_a_retry_that_never_begins_does_not_hide_the_failure(node, autojum
 
     intake = node.intake(work, [1], lane="one", attempts=3, stop_on=[source.signal])
     assert await collect(intake) == [(1, "failed")]
+
+
+async def test_a_row_whose_second_key_is_busy_is_tried_again_and_loses_no_attempt(
+    node, autojump_clock
+):
+    await node.start_turn(trio.sleep, 10, keys=["shared"])
+    intake = node.intake(trio.sleep, [1], lane="one", keys=lambda row: ["own", "shared"])
+    assert await collect(intake) == [(1, "completed")]
+    assert trio.current_time() >= 11
+
+
+async def test_a_row_whose_retry_is_refused_is_reported_with_its_last_ending(
+    nursery, autojump_clock
+):
+    async def fail(row):
+        raise OSError
+
+    async def read(node):
+        with pytest.raises(trioturns.NodeClosing):
+            async with node.intake(fail, ["row"], lane="one", attempts=2) as results:
+                async for row, ending in results:
+                    seen.append((row, ending.status))
+        seen.append("refused")
+
+    seen = []
+    async with trioturns.open_node(lanes={"one": 1}, drain=60) as node:
+        await node.start_turn(trio.sleep, 30)
+        nursery.start_soon(read, node)
+        await trio.sleep(0.1)
+    assert seen == [("row", "failed"), "refused"]
