@@ -132,3 +132,19 @@ async def test_a_call_from_on_end_is_the_owners(tmp_path):
     ) as node:
         await node.run_turn(nothing, owner="ann")
         assert (await node.usage(owner="ann")).cost == 3
+
+
+async def test_on_end_cannot_spend_past_the_budget(tmp_path):
+    async def on_end(ending):
+        await spend(4, 4)
+        try:
+            await spend(4, 4)
+        except trioturns.OverBudget:
+            refused.append(ending.status)
+
+    refused, budget = [], Budget(cost_per_day=10)
+    async with open_node(
+        store=tmp_path / "db", budget=budget, prices=PRICES, on_end=on_end
+    ) as node:
+        await node.run_turn(spend, 4, 4, owner="ann")
+        assert (refused, (await node.usage(owner="ann")).cost) == (["completed"], 8)

@@ -265,3 +265,14 @@ async def test_work_that_has_ended_is_no_longer_called_abandoned(pair):
     receipt, held = await b.stop_turn(turn.id, wait=False), a.statistics().held
     cleaned_up.set()
     assert (receipt.state, held) == ("stopping", 0)
+
+
+async def test_a_child_never_waits_for_a_lane_that_another_node_has_filled(pair):
+    async def parent():
+        with pytest.raises(trioturns.LaneFull):
+            await b.start_turn(nothing, lane="shared", keys=["k"])
+        await b.run_turn(nothing, keys=["k"])
+
+    a, b = pair
+    await reaches(await a.start_turn(forever, lane="shared"))
+    await b.run_turn(parent)

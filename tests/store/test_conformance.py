@@ -256,3 +256,15 @@ async def test_a_full_lane_has_room_for_a_replacement(node):
         await node.start_turn(forever, lane="tight", keys=["k"], if_busy="queue")
     await node.run_turn(nothing, lane="tight", keys=["k"], if_busy="replace")
     assert counts(node) == (0, 0, 0)
+
+
+async def test_replace_stops_nobody_who_only_holds_another_of_its_keys(node):
+    first = await node.start_turn(forever, keys=["a", "b"])
+    bystander = await node.start_turn(forever, keys=["b"], if_busy="queue")
+    async with node.prepare_turn(nothing, keys=["a", "b"], if_busy="replace") as new:
+        await node.stop_turn(first.id)
+        await reaches(bystander)
+    await node.usage()  # A round of the store, behind the go-ahead.
+    assert (bystander.state, new.state) == ("running", "queued")
+    bystander.stop()
+    assert [(await turn.wait()).status for turn in (bystander, new)] == ["stopped", "completed"]

@@ -352,3 +352,70 @@ async def test_a_stop_or_a_watch_that_meets_a_start_which_then_fails_still_ends(
                     await eventually(lambda: run.signal.stopped)
                     start.cancel()
     assert [(receipt.state, receipt.status) for receipt in receipts] == [("ended", "never_started")]
+
+
+async def test_a_directory_or_an_old_sqlite_is_refused_with_the_fix(tmp_path, monkeypatch):
+    with pytest.raises(IsADirectoryError, match=r"must be a file, like .*turns\.db"):
+        async with open_node(store=tmp_path):
+            pass
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(trioturns.StoreUnavailable, match=r"too old: 3\.35 is needed"):
+        async with open_node(store=tmp_path / "turns.db"):
+            pass
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_closed_node_does_not_connect_again(tmp_path):
+    async with open_node(store=tmp_path / "turns.db") as node:
+        pass
+    with pytest.raises(trioturns.StoreUnavailable, match="the node is closed"):
+        await node.turns()
+
+
+async def test_a_row_that_cannot_be_read_fails_the_listing_and_is_not_quoted(tmp_path, caplog):
+    store = tmp_path / "turns.db"
+    async with open_node(store=store) as a, open_node(store=store) as b:
+        turn = await reaches(await a.start_turn(forever))
+        with connect(store) as connection:
+            connection.execute("UPDATE trioturns_turns SET state = 'nonsense'")
+            with pytest.raises(trioturns.StoreUnavailable, match="ValueError") as caught:
+                await b.turns()
+            connection.execute("UPDATE trioturns_turns SET state = 'running'")
+        assert "the store raised ValueError" in caplog.text
+        assert "nonsense" not in f"{caplog.text} {caught.value}"
+        assert [found.id for found in await b.turns()] == [turn.id]
+
+
+async def test_a_lost_lease_spares_the_child_of_a_shared_write(tmp_path):
+    async def parent():
+        with trioturns.must_finish():
+            child = await node.start_turn(finish.wait)
+            children.append(child)
+            await child.wait()
+        await forever()
+
+    store, finish, children = tmp_path / "turns.db", trio.Event(), []
+    async with open_node(store=store, lease=3) as node:
+        turn = await node.start_turn(parent)
+        await reaches((await eventually(lambda: children))[0])
+        with connect(store) as connection:
+            connection.execute("DELETE FROM trioturns_nodes")
+        await reaches(turn, "stopping")
+        finish.set()
+        assert [(await t.wait()).status for t in (turn, *children)] == ["lost", "completed"]
+
+
+async def test_an_instrument_hears_of_a_dead_nodes_turn(tmp_path, monkeypatch):
+    class Instrument:
+        def turn(self, start):
+            return lambda ending: heard.append((start.turn_id, start.node, ending.status))
+
+    heard = []
+    monkeypatch.setattr(session, "PROBATION", 0)
+    async with open_node(store=tmp_path / "live.db") as node:
+        turn = await reaches(await node.start_turn(forever))
+        with connect(tmp_path / "live.db") as live, connect(tmp_path / "dead.db") as dead:
+            live.backup(dead)
+            dead.execute("UPDATE trioturns_nodes SET expires = 0")
+    async with open_node(name="heir", store=tmp_path / "dead.db", instrument=Instrument()):
+        assert await eventually(lambda: heard) == [(turn.id, "heir", "lost")]
