@@ -1,6 +1,7 @@
 """Guarantee 21: who gets in, and that a bad connection harms only itself."""
 
 import contextlib
+import errno
 import json
 import socket
 import ssl
@@ -13,7 +14,9 @@ import trio_websocket
 from tests.helpers import SECRET, eventually, forever, open_descriptors, reaches
 from tests.relay.conftest import dialling, link_error, links_up, listening
 from trioturns import Relay, open_node
-from trioturns._relay import frames, link, network
+from trioturns._node import feeds, serving
+from trioturns._relay import exchanges, frames, link, mesh, network
+from trioturns.testing import ScriptedModel
 
 ME = {"node": "f" * 16, "name": "tester", "nonce": "0" * 64}
 
@@ -274,6 +277,8 @@ async def test_a_plaintext_address_from_the_store_is_never_dialled(tmp_path, mon
         ({"peers": ["ws://127.0.0.1:99999"]}, "bad host or port"),
         ({"peers": ["ws://user:password@127.0.0.1:1"]}, "plain address"),
         ({"peers": "ws://127.0.0.1:1"}, r"peers=\[url\]"),
+        ({"peers": [7117]}, "must be a URL like"),
+        ({"listen": 7117}, "must be a string like"),
         ({"advertise": "ws://127.0.0.1:1"}, "needs listen"),
         ({"tls": True}, "SSLContext"),
         ({"tls": ssl._create_unverified_context()}, "must verify"),
@@ -306,3 +311,113 @@ async def test_a_bad_frame_for_another_node_does_not_close_that_nodes_link(serve
         await socket.send_message(message(too_large, {"type": "denied", "to": bystander}))
         await until_closed(socket)
     assert len(await server.cluster_statistics()) == 2
+
+
+async def frames_until(socket, kind):
+    """Return the frames that arrive, up to the first of this type."""
+    seen = []
+    with trio.fail_after(20):
+        while kind not in (kinds := [frame["type"] for frame in seen]):
+            seen += json.loads(await socket.get_message())["frames"]
+    return seen[: kinds.index(kind) + 1]
+
+
+async def test_a_peer_past_its_limit_of_open_requests_leaves_no_subscriber(server, monkeypatch):
+    monkeypatch.setattr(serving, "MAX_STANDING_REQUESTS", 2)
+    monkeypatch.setattr(feeds, "REPLAY_SECONDS", 0)
+    async with connect(server) as socket:
+        await socket.send_message(message(*[{"type": "subscribe", "id": n} for n in range(2)]))
+        await frames_until(socket, "subscribed")
+        assert server._runner.bus.forward is not None
+        await socket.send_message(message({"type": "subscribe", "id": 2}))
+        await until_closed(socket)
+    await eventually(lambda: server._runner.bus.forward is None)
+
+
+async def test_a_watch_that_is_cancelled_at_once_gets_no_values(server):
+    watch = {"type": "watch", "id": 1, "turn": server.turn.id, "after": 0}
+    async with connect(server) as socket:
+        await socket.send_message(message(watch, {"type": "cancel", "id": 1}))
+        await trio.sleep(0.02)
+        await socket.send_message(message(watch | {"id": 2}))
+        assert (await frames_until(socket, "values"))[-1]["re"] == 2
+
+
+async def test_a_flood_of_replies_closes_that_link(server, nursery, monkeypatch):
+    monkeypatch.setattr(exchanges, "MAX_UNREAD_REPLIES", 3)
+    async with connect(server) as socket:
+        await eventually(lambda: links_up(server) == 2)
+        nursery.start_soon(server.turns)
+        asked = (await frames_until(socket, "list"))[-1]
+        page = {"type": "turns", "re": asked["id"], "turns": [], "last": False}
+        await socket.send_message(message(*[page] * 4))
+        await until_closed(socket)
+
+
+async def test_a_reply_of_the_wrong_type_is_no_event(server):
+    async def answer_wrongly():
+        asked = (await frames_until(socket, "subscribe"))[-1]
+        await socket.send_message(message({"type": "answer", "re": asked["id"], "ok": True}))
+
+    async with connect(server) as socket, trio.open_nursery() as nursery:
+        await eventually(lambda: links_up(server) == 2)
+        nursery.start_soon(answer_wrongly)
+        async with server.subscribe() as events:
+            turn = await server.start_turn(forever)
+            assert ((await anext(events)).turn_id, links_up(server)) == (turn.id, 2)
+
+
+async def test_the_nodes_that_a_peer_tells_of_are_bounded(server, monkeypatch):
+    def news(up, down=()):
+        names = [[f"{number:016x}" for number in numbers] for numbers in (up, down)]
+        return {"type": "peers", "up": names[0], "down": names[1]}
+
+    monkeypatch.setattr(mesh, "MAX_NODES", 3)
+    async with connect(server) as socket:
+        churn = [news([number + 1], [number]) for number in range(20)]
+        await socket.send_message(message(*churn, {"type": "inspect", "id": 1}))
+        await frames_until(socket, "statistics")
+        assert len(server._cluster.mesh.met) <= 6
+        await socket.send_message(message(news(range(4))))
+        await until_closed(socket)
+
+
+async def test_a_frame_that_would_grow_too_large_is_not_passed_on(server, monkeypatch):
+    monkeypatch.setattr(frames, "MAX_MESSAGE_SIZE", 100_000)
+    async with connect(server) as socket:
+        [bystander] = (await frames_until(socket, "peers"))[-1]["up"]
+        send = {"type": "send", "id": 1, "turn": "t", "message": "?", "to": bystander}
+        await socket.send_message(message(send).replace("?", "é" * 20_000))  # Each escapes to 6.
+        await until_closed(socket)
+
+
+async def test_a_peer_that_speaks_something_else_is_explained():
+    async with open_node(relay=listening()) as plain, ScriptedModel().serve() as url:
+        async with open_node(relay=dialling(url.replace("http", "ws"))) as node:
+            assert await link_error(node) == "it is not a relay: it answered with HTTP status 404"
+        async with open_node(relay=dialling(plain.relay.url.replace("ws", "wss"))) as node:
+            assert await link_error(node) == "the TLS handshake failed"
+
+
+async def test_a_port_that_is_forbidden_is_not_taken_for_a_siblings(monkeypatch):
+    async def forbid(port, host):
+        raise OSError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(trio, "open_tcp_listeners", forbid)
+    with pytest.raises(PermissionError):
+        async with open_node(relay=listening()):
+            pass
+
+
+async def test_workers_that_share_a_tls_port_dial_the_name_in_the_certificate(tls):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.authority.issue_cert("localhost").configure_cert(context)
+    async with open_node(relay=listening(tls=context)) as first:
+        port = first.relay.url.rpartition(":")[2]
+        named = f"wss://localhost:{port}"
+        relay = Relay(
+            secret=SECRET, listen=f"127.0.0.1:{port}", advertise=named, tls=(context, tls.client)
+        )
+        async with open_node(relay=relay) as second:
+            await second.relay.wait_connected(1)
+            assert [found.url for found in second.statistics().links] == [named]

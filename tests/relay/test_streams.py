@@ -11,7 +11,7 @@ from tests.helpers import SECRET, eventually, forever, nothing, reaches, worker
 from tests.relay.conftest import dialling, listening, open_pair
 from trioturns import emit, open_node
 from trioturns._node import events as events_module
-from trioturns._node import feeds, watching
+from trioturns._node import feeds, requests, watching
 
 
 @pytest.fixture(params=["same node", "direct", "hub"])
@@ -297,3 +297,59 @@ async def test_a_lost_turns_values_are_a_gap_and_a_queued_one_just_ends(tmp_path
             await read_all(node, app.turn_ids[0])
         assert await read_all(node, app.turn_ids[1]) == [(1, None, "never_started")]
         assert await read_all(node, app.turn_ids[1], after=1) == []
+
+
+async def test_a_watcher_that_has_caught_up_after_a_large_value_gets_the_next():
+    async def body():
+        emit("x" * feeds.ACK_BYTES)
+        await go.wait()
+        emit("next")
+
+    go = trio.Event()
+    async with open_pair() as pair:
+        turn = await pair.far.start_turn(body)
+        async with pair.near.watch(turn.id) as events:
+            await anext(events)
+            with trio.move_on_after(0.01):
+                await anext(events)  # This confirms what it has read.
+            await pair.near.turns()  # A round trip behind that.
+            go.set()
+            assert [event.value async for event in events] == ["next", None]
+
+
+async def test_one_subscriber_leaving_does_not_end_anothers_events():
+    async with open_pair() as pair, pair.near.subscribe() as events:
+        async with pair.near.subscribe():
+            pass
+        await pair.far.run_turn(nothing)
+        assert [(await anext(events)).kind for _ in range(2)] == ["started", "finished"]
+
+
+async def test_a_listing_leaves_out_a_node_whose_link_breaks_in_it():
+    async with open_pair() as pair:
+        await pair.near.start_turn(forever)
+        own = await pair.far.start_turn(forever)
+        pair.proxy.cut_on_reply(b'"turns"')
+        assert [turn.id for turn in await pair.far.turns()] == [own.id]
+
+
+async def test_a_message_for_a_node_out_of_reach_is_not_delivered(monkeypatch):
+    monkeypatch.setattr(requests, "PATIENCE", 0.01)
+    async with open_pair() as pair:
+        turn = await pair.far.start_turn(forever)
+        async with pair.proxy.cut():
+            await eventually(lambda: not pair.near.statistics().links)
+            assert await pair.near.send(turn.id, "hello") is False
+    assert (await turn.wait()).unread == ()
+
+
+async def test_the_store_tells_a_turn_out_of_reach_from_an_unknown_one(tmp_path, monkeypatch):
+    async with open_node(store=tmp_path / "db", relay=dialling()) as gone:
+        turn = await gone.start_turn(count, 1)
+        await turn.wait()
+    async with open_node(store=tmp_path / "db", relay=dialling()) as node:
+        with pytest.raises(trioturns.UnknownTurn):
+            await read_all(node, turn.id + "0", by=trioturns.SYSTEM)
+        monkeypatch.setattr(watching, "PATIENCE", 0.05)
+        with pytest.raises(trioturns.Unreachable):
+            await read_all(node, turn.id)
