@@ -4,7 +4,7 @@ import enum
 import functools
 import json
 import threading
-from typing import Annotated, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import pytest
 import trio
@@ -230,3 +230,35 @@ async def test_a_sync_function_that_gives_a_coroutine_is_really_run():
     assert results(history) == ["slept 0"]
     with pytest.raises(TypeError, match="not yield"):
         await model.converse(history, [generator])
+
+
+async def test_with_no_tools_none_are_offered(autojump_clock):
+    script, history = ScriptedModel("Hello."), question()
+    assert (await script.model().converse(history)).text == history[-1]["content"] == "Hello."
+    assert "tools" not in script.requests[0].body
+
+
+async def test_bad_histories_and_limits_send_nothing(autojump_clock):
+    script = ScriptedModel()
+    with pytest.raises(TypeError, match="history must be a list"):
+        await script.model().converse(tuple(question()))
+    for limit in ({"max_rounds": 0}, {"max_parallel": True}):
+        with pytest.raises(ValueError, match="ints, and at least 1"):
+            await script.model().converse(question(), **limit)
+    assert script.requests == []
+
+
+async def test_unions_and_any_are_checked_and_every_result_becomes_text():
+    def look_up(key: int | str, extra: Any = None):
+        return {1: b"caf\xff", "pairs": {(1, 2): extra}}[key]
+
+    given = [{"key": 1}, {"key": "pairs", "extra": [None]}, {"key": []}, '{"key": NaN}']
+    script = ScriptedModel(Answer(tool_calls=[("look_up", each) for each in given]), "Done.")
+    await script.model().converse(history := question(), [look_up])
+    assert results(history) == [
+        "caf\ufffd",
+        "{(1, 2): [None]}",
+        "This tool call was not run: 'key' must fit "
+        '{"anyOf": [{"type": "integer"}, {"type": "string"}]}.',
+        "This tool call was not run: the arguments are not valid JSON.",
+    ]

@@ -353,3 +353,28 @@ async def test_escapes_in_a_url_are_kept():
         with pytest.raises(ModelError):
             await model.complete(ASK)
     assert paths == [b"/org%2Fmodel/v1/chat/completions?version=1"]
+
+
+async def test_misuse_sends_nothing(autojump_clock):
+    script = ScriptedModel()
+    with pytest.raises(ValueError, match="needs a name"):
+        script.model(" ")
+    with pytest.raises(ValueError, match="max_connections must be an int"):
+        script.model(max_connections=0)
+    async with script.model() as model:
+        for messages in ("Hello", ASK[0]):
+            with pytest.raises(TypeError, match="messages must be a list"):
+                await model.complete(messages)
+        with pytest.raises(TypeError, match=r"use stream\(\)"):
+            await model.complete(ASK, stream=True)
+    with pytest.raises(ModelError, match="is closed"):
+        await model.complete(ASK)
+    assert script.requests == []
+
+
+async def test_a_reply_is_the_text_parts_of_the_first_choice_up_to_done(autojump_clock):
+    second = {"choices": [{"index": 1, "delta": {"content": "another"}, "finish_reason": "error"}]}
+    parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "one"}]
+    events = [chunk(parts), f"data: {json.dumps(second)}\n\n", chunk(" two", "stop")]
+    pieces, reply = await read_stream(model_of([*events, "data: [DONE]\n\n", chunk(" late")]))
+    assert (pieces, reply.text, reply.finish_reason) == (["one", " two"], "one two", "stop")
