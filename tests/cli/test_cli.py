@@ -3,17 +3,21 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import types
 
 import pytest
 import trio
+from click.testing import CliRunner
 
 import trioturns
 from tests.helpers import ROOT, SECRET, forever, program, reaches
 from tests.postgres import PASSWORD, free_port
 from trioturns import Relay, lowlevel, open_node
+from trioturns.cli import main
+from trioturns.cli.output import duration
 
 HOSTILE = "\x1b[2J\x9b\u202e[bold]\n"
 
@@ -173,3 +177,58 @@ def test_importing_the_library_loads_nothing_heavy():
     )
     heavy = {"click", "rich", "httpx", "trio_websocket", "sqlite3", "psycopg", "asyncio", "anyio"}
     assert heavy.isdisjoint(loaded.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["ps", "--store", f"host=h password={PASSWORD}"], "--store must be a file or a URL"),
+        (["relay", "--tls-key", __file__], "--tls-key needs --tls-cert"),
+        (["usage"], "the journal is in the store"),
+        (["demo", "--command", " "], "--command is empty"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(args, words):
+    done = CliRunner().invoke(main, args)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert words in done.stderr and PASSWORD not in done.stderr
+
+
+async def test_a_second_hub_on_a_port_says_that_it_is_taken():
+    async with open_node(relay=Relay(secret=SECRET, listen="127.0.0.1:0")) as node:
+        done = await cli("relay", "--listen", node.relay.url.removeprefix("ws://"), secret=SECRET)
+    assert done.code == 2 and "another node already listens" in done.err
+
+
+def test_ages_are_shown_in_two_units_at_most():
+    assert [duration(age) for age in (59.9, 61, 3599, 3660)] == [
+        "59.9s",
+        "1m01s",
+        "59m59s",
+        "1h01m",
+    ]
+
+
+async def test_top_on_a_terminal_fits_the_screen_and_shows_a_peer_that_is_down():
+    screen = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100", "LINES": "20"}
+    environment = {**os.environ, **screen, "TRIOTURNS_SECRET": SECRET}
+    async with open_node(relay=Relay(secret=SECRET, listen="127.0.0.1:0")) as node:
+        for _ in range(30):
+            await node.start_turn(forever, tags={"long": "x" * 500})
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            down = f"ws://127.0.0.1:{closed.getsockname()[1]}"
+            peers = "--peer", node.relay.url, "--peer", down
+            async with program("-m", "trioturns", "top", *peers, env=environment) as top:
+                assert await top.line() == f"Warning: can't reach {down}: nothing listens there"
+                while "trioturns top" not in await top.line():
+                    pass
+                shown = [await top.line() for _ in range(18)]
+                await top.ctrl_c()
+                await top.rest()
+    assert top.process.returncode == 130
+    assert any(down in line and "nothing listens there" in line for line in shown)
+    assert any("of 30)" in line for line in shown)
+    assert (
+        all(line.count("x") < 100 for line in shown) and sum("long=" in line for line in shown) > 1
+    )
