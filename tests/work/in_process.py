@@ -167,3 +167,16 @@ async def die_in_a_shared_write(path):
         await trioturns.run_command(
             ["sh", "-c", f"kill -9 {os.getpid()}; sleep 0.2; echo whole > {path}"]
         )
+
+
+def check_in_a_step(log, gate, step):
+    try:
+        with step():
+            trioturns.emit("writing")
+            pathlib.Path(gate).read_text()
+            trioturns.inbox()  # Its answer comes after the news of the stop.
+            trioturns.check_stop()
+            note(log, "written")
+        time.sleep(40)
+    except trioturns.Stopped:
+        note(log, "interrupted")

@@ -272,3 +272,15 @@ async def test_a_workers_killed_keeper_ends_it_and_nothing_that_shares_its_stdou
     async with program("-c", textwrap.dedent(source), stderr=subprocess.DEVNULL) as app:
         crash, worker, bystander = (await app.rest()).split()
     assert (crash, alive(worker), bystander) == ("KeeperDied", False, "0")
+
+
+@pytest.mark.parametrize("step", [trioturns.must_finish])
+async def test_a_check_in_a_step_does_not_count_as_seeing_the_stop(node, tmp_path, step):
+    os.mkfifo(gate := tmp_path / "gate")
+    arguments = in_process.check_in_a_step, tmp_path / "log", gate, step
+    turn = await node.start_turn(run_in_process, *arguments, grace=10)
+    await first_emission(node, turn)
+    turn.stop()
+    await trio.to_thread.run_sync(gate.write_text, "")
+    await turn.wait()
+    assert (tmp_path / "log").read_text() == "written interrupted "
