@@ -297,3 +297,19 @@ async def test_a_thread_of_anyios_is_waited_for(node):
     receipt = await node.stop_turn(turn.id)
     release.set()
     assert (receipt.state, (await turn.wait()).status) == ("abandoned", "stopped")
+
+
+async def test_a_steps_limit_does_not_cut_a_finalizer_in_it(node):
+    async def work():
+        with trioturns.finalizer(timeout=0.01):
+            with trioturns.finalizer():
+                await asyncio.sleep(0.1)
+                log.append("finished")
+            await asyncio.Event().wait()
+        await asyncio.sleep(0.01)
+        return asyncio.current_task().cancelling()
+
+    log = []
+    ending = await (await node.start_turn(run_in_asyncio, work)).wait()
+    assert (ending.unwrap(), log) == (0, ["finished"])
+    assert ending.finalizer_failures == ("TooSlowError after 0.01 s",)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import types
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -17,7 +16,8 @@ from .._core.loop import from_any_thread
 from .._core.region import Cut, Region, current_region
 from .._core.signal import Stopped
 from .._core.steps import Step
-from .asyncio_loop import OFFSPRING, Loop, LoopPool, Offspring, Task
+from .asyncio_loop import OFFSPRING, Loop, LoopPool, Offspring
+from .asyncio_task import Shield, Task
 from .pools import pool_of
 
 T = TypeVar("T")
@@ -91,34 +91,17 @@ class AsyncioGuest(Guest):
             with self.parent.shield(step) as theirs:
                 yield theirs
             return
-        cut = types.SimpleNamespace(cancelled_caught=False, sent=False, held=False, open=True)
+        shield = Shield(step, up=step.only_if is None)
 
-        def hold() -> None:
-            if cut.open and step.wants_shield():
-                cut.held = True
-                task.enter_step()
+        def raise_shield() -> None:
+            shield.up = step.wants_shield()
 
-        def expire() -> None:
-            cut.sent = cut.open and task.cut_step()
-
-        try:
-            with contextlib.ExitStack() as stack:
-                if step.only_if is None:
-                    hold()
-                else:
-                    stack.enter_context(step.signal.on_stop(lambda: self._soon(hold)))
-                stack.enter_context(step.overdue.on_stop(lambda: self._soon(expire)))
-                yield cut
-        except asyncio.CancelledError:
-            if not cut.sent:
-                raise
-            cut.cancelled_caught = True
-        finally:
-            cut.open = False
-            if cut.sent:
-                task.forget_cut()
-            if cut.held:
-                task.leave_step()
+        with (
+            task.shielded(shield),
+            step.signal.on_stop(lambda: self._soon(raise_shield)),
+            step.overdue.on_stop(lambda: self._soon(lambda: task.cut(shield))),
+        ):
+            yield shield
 
     async def on_node(self, fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         if not _on(self._asyncio):

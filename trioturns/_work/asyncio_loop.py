@@ -15,6 +15,7 @@ import trio
 
 from .._core.crashes import LOGGER, describe
 from .._core.signal import Stopped
+from .asyncio_task import Task
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -29,64 +30,6 @@ class Offspring:
 
 
 OFFSPRING: contextvars.ContextVar[Offspring] = contextvars.ContextVar("trioturns offspring")
-
-
-class Task(asyncio.Task[Any]):
-    """A task that holds cancels back while it is in a protected step."""
-
-    _steps = _held = _cuts = 0
-    _message: object = None
-
-    def cancel(self, msg: object = None) -> bool:
-        if not self._steps:
-            return super().cancel(msg)
-        self._held, self._message = self._held + 1, msg
-        return True
-
-    def cancelling(self) -> int:
-        return super().cancelling() + self._held
-
-    def uncancel(self) -> int:
-        if not self._held:
-            return super().uncancel()
-        self._held -= 1  # As when a timeout's block ends before its cancel has landed.
-        return self.cancelling()
-
-    def enter_step(self) -> None:
-        self._steps += 1
-
-    def leave_step(self) -> None:
-        self._steps -= 1
-        if self._held:
-            self.get_loop().call_soon(self._replay)
-
-    def cut_step(self) -> bool:
-        sent = super().cancel()
-        self._cuts += sent
-        return sent
-
-    def forget_cut(self) -> None:
-        self._cuts -= 1
-        super().uncancel()
-
-    def cancel_again(self, caught: asyncio.CancelledError) -> None:
-        """Have a cancel that was caught land at the next await that is not protected."""
-        if self._cuts:  # It was a step's own limit, which the step must not hold back.
-            self.get_loop().call_soon(self._cut_again)
-            return
-        super().uncancel()
-        self._held, self._message = self._held + 1, next(iter(caught.args), None)
-        self.get_loop().call_soon(self._replay)
-
-    def _cut_again(self) -> None:
-        if self._cuts:
-            super().uncancel()
-            super().cancel()
-
-    def _replay(self) -> None:
-        while self._held and not self._steps:
-            self._held -= 1
-            super().cancel(self._message)
 
 
 class Loop(asyncio.SelectorEventLoop):

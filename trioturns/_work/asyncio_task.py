@@ -1,0 +1,96 @@
+"""An asyncio task whose protected steps shield it, as cancel scopes do on trio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from .._core.steps import Step
+
+
+@attrs.define(eq=False)
+class Shield:
+    """One protected step of one task."""
+
+    step: Step
+    up: bool
+    cuts: int = 0
+    cancelled_caught: bool = False
+
+
+class Task(asyncio.Task[Any]):
+    """Each cancel has a depth: how many of the task's open steps its source is inside.
+
+    It is held back while a deeper step has its shield up.
+    """
+
+    def __init__(self, coro: Any, **options: Any) -> None:
+        self._shields: list[Shield] = []
+        #: For each depth, the messages of the cancels that have yet to be sent.
+        self._held: list[list[object]] = [[]]
+        super().__init__(coro, **options)
+
+    def cancel(self, msg: object = None) -> bool:
+        return self.cancel_from(0, msg)
+
+    def cancel_from(self, depth: int, msg: object = None) -> bool:
+        if depth < self._shielded_depth():
+            self._held[depth].append(msg)
+            return True
+        return super().cancel(msg)
+
+    def cancel_again(self, caught: asyncio.CancelledError) -> None:
+        """Have a cancel that was caught land at the next await that it can reach."""
+        super().uncancel()
+        self._held[-1].append(next(iter(caught.args), None))
+        self.get_loop().call_soon(self._send_due)
+
+    def cancelling(self) -> int:
+        return super().cancelling() + sum(map(len, self._due()))
+
+    def uncancel(self) -> int:
+        if due := self._due():
+            due[-1].pop()  # As when a timeout's block ends before its cancel has landed.
+        else:
+            super().uncancel()
+        return super().cancelling() + sum(map(len, self._due()))
+
+    @contextlib.contextmanager
+    def shielded(self, shield: Shield) -> Iterator[None]:
+        self._shields.append(shield)
+        self._held.append([])
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not shield.cuts:
+                raise
+            shield.cancelled_caught = True
+        finally:
+            for _ in range(shield.cuts):
+                self.uncancel()
+            self._shields.remove(shield)
+            inner = self._held.pop()
+            self._held[-1] += inner
+            if any(self._held):
+                self.get_loop().call_soon(self._send_due)
+
+    def cut(self, shield: Shield) -> None:
+        """Cancel a step that is overdue, but no step that is nested in it."""
+        if shield in self._shields and self.cancel_from(self._shields.index(shield) + 1):
+            shield.cuts += 1
+
+    def _shielded_depth(self) -> int:
+        return max((depth for depth, each in enumerate(self._shields, 1) if each.up), default=0)
+
+    def _due(self) -> list[list[object]]:
+        """The held cancels that no shield keeps out any more. Code sees no others."""
+        return [messages for messages in self._held[self._shielded_depth() :] if messages]
+
+    def _send_due(self) -> None:
+        for messages in self._due():
+            while messages:
+                super().cancel(messages.pop())
