@@ -313,3 +313,19 @@ async def test_a_steps_limit_does_not_cut_a_finalizer_in_it(node):
     ending = await (await node.start_turn(run_in_asyncio, work)).wait()
     assert (ending.unwrap(), log) == (0, ["finished"])
     assert ending.finalizer_failures == ("TooSlowError after 0.01 s",)
+
+
+@pytest.mark.parametrize("step", [trioturns.must_finish, trioturns.finalizer])
+async def test_cleanup_in_an_overdue_step_is_cut_too(node, step):
+    async def work():
+        with step(timeout=0.01):
+            try:
+                trioturns.emit("stuck")
+                await asyncio.sleep(40)
+            finally:
+                await asyncio.sleep(5)
+                log.append("outlasted its limit")
+
+    log, turn = [], await started(node, work, grace=20)
+    turn.stop()
+    assert ((await turn.wait()).crash, log) == (None, [])

@@ -5,11 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 import attrs
 
 from .._core.steps import Step
+
+#: The pause between the cancels of an overdue step. With none, a task that has to wait
+#: all the same, as for the children of its `asyncio.TaskGroup`, would spin.
+CUT_INTERVAL: Final = 0.1
 
 
 @attrs.define(eq=False)
@@ -79,9 +83,10 @@ class Task(asyncio.Task[Any]):
                 self.get_loop().call_soon(self._send_due)
 
     def cut(self, shield: Shield) -> None:
-        """Cancel a step that is overdue, but no step that is nested in it."""
+        """Keep cancelling an overdue step until it ends, but no step that is nested in it."""
         if shield in self._shields and self.cancel_from(self._shields.index(shield) + 1):
             shield.cuts += 1
+            self.get_loop().call_later(CUT_INTERVAL, self.cut, shield)
 
     def _shielded_depth(self) -> int:
         return max((depth for depth, each in enumerate(self._shields, 1) if each.up), default=0)
