@@ -2,11 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import contextvars
 import math
 import threading
 import time
 
 import anyio
+import httpx
 import pytest
 import trio
 
@@ -329,3 +332,106 @@ async def test_cleanup_in_an_overdue_step_is_cut_too(node, step):
     log, turn = [], await started(node, work, grace=20)
     turn.stop()
     assert ((await turn.wait()).crash, log) == (None, [])
+
+
+async def fail_soon():
+    raise TimeoutError
+
+
+@contextlib.asynccontextmanager
+async def asyncio_timeout():
+    async with asyncio.timeout(None) as timeout:
+        yield lambda: timeout.reschedule(0)
+
+
+@contextlib.asynccontextmanager
+async def anyio_scope():
+    with anyio.CancelScope() as scope:
+        yield scope.cancel
+    if scope.cancelled_caught:
+        raise TimeoutError
+
+
+@contextlib.asynccontextmanager
+async def task_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(asyncio.sleep(0))
+        yield lambda: group.create_task(fail_soon())
+
+
+SCOPES = [asyncio_timeout, anyio_scope, task_group]
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("fired_from", ["inside", "outside"])
+async def test_a_scope_in_a_step_cancels_while_the_stop_waits(node, scope, fired_from):
+    async def work():
+        outside = contextvars.copy_context()
+        with trioturns.must_finish():
+            trioturns.emit("writing")
+            await trioturns.current_signal().wait()
+            await asyncio.sleep(0.01)
+            try:
+                async with scope() as fire:
+                    context = outside if fired_from == "outside" else None
+                    asyncio.get_running_loop().call_soon(fire, context=context)
+                    await asyncio.sleep(2)
+                    log.append("not cancelled")
+            except* TimeoutError:
+                log.append("timed out")
+            await asyncio.sleep(0.01)
+            log.append("written")
+        await asyncio.sleep(2)
+        log.append("not stopped")
+
+    log, turn = [], await started(node, work, grace=20)
+    turn.stop()
+    assert ((await turn.wait()).crash, log) == (None, ["timed out", "written"])
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("in_own_task", [False, True])
+async def test_a_scope_around_a_step_waits_even_if_the_step_fires_it(node, scope, in_own_task):
+    async def write(fire):
+        with trioturns.must_finish():
+            fire()
+            await asyncio.sleep(0.02)
+            log.append("written")
+        await asyncio.sleep(2)
+
+    async def work():
+        try:
+            async with scope() as fire:
+                await (asyncio.create_task(write(fire)) if in_own_task else write(fire))
+                log.append("not cancelled")
+        except* TimeoutError:
+            log.append("timed out")
+        await asyncio.sleep(0.01)
+
+    log = []
+    await node.run_turn(run_in_asyncio, work)
+    assert log == ["written", "timed out"]
+
+
+async def test_a_timer_set_in_a_step_cancels_it_but_not_a_step_nested_in_it(node):
+    async def work():
+        with trioturns.must_finish():
+            asyncio.get_running_loop().call_later(0, asyncio.current_task().cancel)
+            with trioturns.finalizer():
+                await asyncio.sleep(0.02)
+            try:
+                await asyncio.sleep(2)
+            except asyncio.CancelledError:
+                return "cancelled"
+
+    assert await node.run_turn(run_in_asyncio, work) == "cancelled"
+
+
+async def test_httpx_times_out_in_a_step(node):
+    async def work():
+        async with http.client(timeout=0.05) as client:
+            with trioturns.must_finish(), pytest.raises(httpx.TimeoutException):
+                await client.post(f"{url}/chat/completions", json={"model": "m", "messages": []})
+
+    async with ScriptedModel(Answer("late", delay=5)).serve() as url:
+        await node.run_turn(run_in_asyncio, work)

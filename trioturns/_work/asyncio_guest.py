@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
+import anyio
 import outcome
 import trio
 
@@ -73,7 +75,7 @@ class AsyncioGuest(Guest):
     def _cancel_task(self, task: asyncio.Task[Any]) -> None:
         if self._cancels.get(task, 0) < (due := 1 + self._late.stopped):
             self._cancels[task] = due
-            task.cancel()
+            contextvars.Context().run(task.cancel)  # It is from outside every step.
 
     def _clear_up(self, _: object = None, pause: float = 0.0005) -> None:
         """Cancel the tasks that the call has left, and wait for them and for its threads."""
@@ -91,10 +93,10 @@ class AsyncioGuest(Guest):
             with self.parent.shield(step) as theirs:
                 yield theirs
             return
-        shield = Shield(step, up=step.only_if is None)
+        shield = Shield(step, anyio.CancelScope(shield=step.only_if is None))
 
         def raise_shield() -> None:
-            shield.up = step.wants_shield()
+            shield.scope.shield = step.wants_shield()
 
         with (
             task.shielded(shield),

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple
@@ -15,6 +16,7 @@ import trio
 
 from .._core.crashes import LOGGER, describe
 from .._core.signal import Stopped
+from .asyncio_scopes import home_of
 from .asyncio_task import Task
 
 T = TypeVar("T")
@@ -51,6 +53,7 @@ class Loop(asyncio.SelectorEventLoop):
 
 
 def _make_task(loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> Task:
+    home_of(sys._getframe(2))  # The caller of create_task may be a task group.
     task = Task(coro, loop=loop, **options)
     if (offspring := OFFSPRING.get(None)) is not None:
         offspring.tasks.add(task)

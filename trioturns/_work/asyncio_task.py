@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import sys
 from collections.abc import Iterator
 from typing import Any, Final
 
+import anyio
 import attrs
 
+from .._core.region import Region, Root
 from .._core.steps import Step
+from .asyncio_scopes import home_of, is_anyio_scope, source_of_cancel
 
 #: The pause between the cancels of an overdue step. With none, a task that has to wait
 #: all the same, as for the children of its `asyncio.TaskGroup`, would spin.
@@ -21,7 +26,8 @@ class Shield:
     """One protected step of one task."""
 
     step: Step
-    up: bool
+    #: Tells whether the shield is up. anyio's outer scopes heed it, and send no cancel.
+    scope: anyio.CancelScope
     cuts: int = 0
     cancelled_caught: bool = False
 
@@ -39,13 +45,18 @@ class Task(asyncio.Task[Any]):
         super().__init__(coro, **options)
 
     def cancel(self, msg: object = None) -> bool:
-        return self.cancel_from(0, msg)
+        if not self._shields:
+            return self._send(msg)
+        caller = sys._getframe(1)
+        if is_anyio_scope(caller):  # It has passed no shield on its way here.
+            return self._send(msg)
+        return self.cancel_from(self._depth_of(source_of_cancel(caller, self.get_loop())), msg)
 
     def cancel_from(self, depth: int, msg: object = None) -> bool:
         if depth < self._shielded_depth():
             self._held[depth].append(msg)
             return True
-        return super().cancel(msg)
+        return self._send(msg)
 
     def cancel_again(self, caught: asyncio.CancelledError) -> None:
         """Have a cancel that was caught land at the next await that it can reach."""
@@ -54,6 +65,7 @@ class Task(asyncio.Task[Any]):
         self.get_loop().call_soon(self._send_due)
 
     def cancelling(self) -> int:
+        home_of(sys._getframe(1))  # A timeout asks this as it is opened.
         return super().cancelling() + sum(map(len, self._due()))
 
     def uncancel(self) -> int:
@@ -68,7 +80,8 @@ class Task(asyncio.Task[Any]):
         self._shields.append(shield)
         self._held.append([])
         try:
-            yield
+            with shield.scope:
+                yield
         except asyncio.CancelledError:
             if not shield.cuts:
                 raise
@@ -89,7 +102,16 @@ class Task(asyncio.Task[Any]):
             self.get_loop().call_later(CUT_INTERVAL, self.cut, shield)
 
     def _shielded_depth(self) -> int:
-        return max((depth for depth, each in enumerate(self._shields, 1) if each.up), default=0)
+        up = (depth for depth, each in enumerate(self._shields, 1) if each.scope.shield)
+        return max(up, default=0)
+
+    def _depth_of(self, region: Region) -> int:
+        steps: list[Region] = [shield.step for shield in self._shields]
+        while not isinstance(region, Root):
+            if region in steps:
+                return steps.index(region) + 1
+            region = region.parent
+        return 0
 
     def _due(self) -> list[list[object]]:
         """The held cancels that no shield keeps out any more. Code sees no others."""
@@ -98,4 +120,8 @@ class Task(asyncio.Task[Any]):
     def _send_due(self) -> None:
         for messages in self._due():
             while messages:
-                super().cancel(messages.pop())
+                self._send(messages.pop())
+
+    def _send(self, msg: object) -> bool:
+        # asyncio passes it on to a task that this one awaits, for whose steps it is outer.
+        return contextvars.Context().run(super().cancel, msg)
