@@ -435,3 +435,19 @@ async def test_httpx_times_out_in_a_step(node):
 
     async with ScriptedModel(Answer("late", delay=5)).serve() as url:
         await node.run_turn(run_in_asyncio, work)
+
+
+async def test_a_leftover_step_that_shields_nothing_is_cancelled_with_the_rest(node):
+    async def leftover(step):
+        with step:
+            await asyncio.sleep(2)
+            log.append("ran on")
+
+    async def work():
+        for step in (lowlevel.finish_if_stopped(), contextlib.nullcontext()):
+            tasks.append(asyncio.create_task(leftover(step)))
+        await asyncio.sleep(0)
+
+    log, tasks = [], []
+    await node.run_turn(run_in_asyncio, work)
+    assert log == []

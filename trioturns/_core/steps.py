@@ -101,8 +101,8 @@ class Step(Region):
         parent = self.parent
         if not self.cleanup:
             parent.check()
-        self._holding = True
-        parent.hold(self)
+        if self.only_if is None:
+            self._hold()
         if self.cleanup:
             self.start_limit()
         elif parent.protected:
@@ -112,8 +112,10 @@ class Step(Region):
 
     def mirror(self) -> None:
         """Open a step whose limit another process keeps."""
-        self._holding = True
-        self.parent.hold(self)
+        if self.only_if is None:
+            self._hold()
+        else:
+            self._link = self.signal, self.signal._listen(self._at_stop)
 
     def close(self) -> None:
         self._closed = True
@@ -125,9 +127,10 @@ class Step(Region):
 
     def _at_stop(self) -> None:
         self.start_limit()
-        if not self.wants_shield():
+        if self.wants_shield():
+            self._hold()
+        else:
             self._link = self.parent.overdue, self.parent.overdue._listen(self._expire)
-            self._let_go()
 
     def start_limit(self) -> None:
         nested = self.parent.protected and not self.cleanup
@@ -139,6 +142,12 @@ class Step(Region):
     def _expire(self) -> None:
         self._overdue._fire(Reason.DEADLINE)
         self._let_go()
+
+    def _hold(self) -> None:
+        """The regions around count a step only while it shields something."""
+        if not (self._holding or self._closed):
+            self._holding = True
+            self.parent.hold(self)
 
     def _let_go(self) -> None:
         if self._holding:
