@@ -180,3 +180,31 @@ def check_in_a_step(log, gate, step):
         time.sleep(40)
     except trioturns.Stopped:
         note(log, "interrupted")
+
+
+def sleep_if_worth_it_sync(log, worth_it):
+    try:
+        with lowlevel.finish_if_stopped(lambda: worth_it):
+            trioturns.emit("asleep")
+            time.sleep(5)
+            note(log, "finished")
+    finally:
+        note(log, "left")
+
+
+async def sleep_if_worth_it_async(log, worth_it):
+    try:
+        with lowlevel.finish_if_stopped(lambda: worth_it):
+            trioturns.emit("asleep")
+            await trio.sleep(5)
+            note(log, "finished")
+    finally:
+        note(log, "left")
+
+
+def ignore_the_stop_in_a_waived_step(log):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with lowlevel.finish_if_stopped(lambda: False):
+        trioturns.emit("asleep")
+        time.sleep(5)
+        note(log, "finished")

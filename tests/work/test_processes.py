@@ -16,7 +16,7 @@ import trioturns
 from tests.helpers import alive, eventually, program, script
 from tests.postgres import free_port
 from tests.work import in_process
-from trioturns import run_in_process
+from trioturns import lowlevel, run_in_process
 
 
 async def first_emission(node, turn):
@@ -274,7 +274,7 @@ async def test_a_workers_killed_keeper_ends_it_and_nothing_that_shares_its_stdou
     assert (crash, alive(worker), bystander) == ("KeeperDied", False, "0")
 
 
-@pytest.mark.parametrize("step", [trioturns.must_finish])
+@pytest.mark.parametrize("step", [trioturns.must_finish, lowlevel.finish_if_stopped])
 async def test_a_check_in_a_step_does_not_count_as_seeing_the_stop(node, tmp_path, step):
     os.mkfifo(gate := tmp_path / "gate")
     arguments = in_process.check_in_a_step, tmp_path / "log", gate, step
@@ -284,3 +284,27 @@ async def test_a_check_in_a_step_does_not_count_as_seeing_the_stop(node, tmp_pat
     await trio.to_thread.run_sync(gate.write_text, "")
     await turn.wait()
     assert (tmp_path / "log").read_text() == "written interrupted "
+
+
+@pytest.mark.parametrize(
+    "fn", [in_process.sleep_if_worth_it_sync, in_process.sleep_if_worth_it_async]
+)
+@pytest.mark.parametrize("cut_by", ["a cancellation", "a stop, if not worth it"])
+async def test_finish_if_stopped_in_a_worker_is_cut_by(node, tmp_path, fn, cut_by):
+    async def body():
+        with scope:
+            await run_in_process(fn, tmp_path / "log", cancel)
+
+    scope, cancel = trio.CancelScope(), cut_by == "a cancellation"
+    turn = await node.start_turn(body, grace=20)
+    await first_emission(node, turn)
+    (scope.cancel if cancel else turn.stop)()
+    assert ((await turn.wait()).crash, (tmp_path / "log").read_text()) == (None, "left ")
+
+
+async def test_a_step_that_is_not_worth_finishing_does_not_delay_the_kill(node, tmp_path):
+    fn, log = in_process.ignore_the_stop_in_a_waived_step, tmp_path / "log"
+    turn = await node.start_turn(run_in_process, fn, log, grace=0)
+    await first_emission(node, turn)
+    turn.stop()
+    assert ((await turn.wait()).escalated, log.exists()) == (True, False)

@@ -171,6 +171,11 @@ class Root(Region):
         return False
 
     @property
+    def turn_signal(self) -> StopSignal:
+        """Fires for a stop alone. A guest's signal also fires for an ordinary cancellation."""
+        return self.signal
+
+    @property
     def grace(self) -> float:
         return DEFAULT_GRACE
 

@@ -74,7 +74,10 @@ class Step(Region):
     @property
     def _waived(self) -> bool:
         """Whether the step turned out not to be worth finishing, and so is ordinary code."""
-        return self.only_if is not None and self.signal.stopped and not self.wants_shield()
+        # In a worker, reading the signal counts as having seen the stop. So that comes last.
+        if self.only_if is None or self._worth_it:
+            return False
+        return self._worth_it is False or (self.signal.stopped and not self.wants_shield())
 
     def check(self) -> None:
         if self._waived:
@@ -88,8 +91,8 @@ class Step(Region):
     def wants_shield(self) -> bool:
         if self.only_if is None:
             return True
-        if self._worth_it is None:  # A guest's signal also fires for an ordinary cancellation.
-            self._worth_it = self.root.signal.stopped and self.only_if()
+        if self._worth_it is None:
+            self._worth_it = self.root.turn_signal.stopped and self.only_if()
         return self._worth_it
 
     def cover_current_task(self) -> None:
@@ -116,6 +119,13 @@ class Step(Region):
             self._hold()
         else:
             self._link = self.signal, self.signal._listen(self._at_stop)
+
+    def waive(self) -> None:
+        """Note that the process which runs this step finds it not worth finishing."""
+        self._worth_it = False
+        if self._holding:
+            self._at_stop()
+            self._let_go()
 
     def close(self) -> None:
         self._closed = True

@@ -175,7 +175,7 @@ class _ProcessGuest(Guest):
     async def _part(self, keep: bool) -> None:
         worker = self._worker
         for scope, region in self._requests.values():
-            if region is self:
+            if region is self or region.closed:
                 scope.cancel()
             else:  # A shared write goes on without the worker, within its step's limit.
                 region.overdue._listen(from_any_thread(scope.cancel))
@@ -204,6 +204,8 @@ class _ProcessGuest(Guest):
         self._flushing = False
 
     def _tell_stop(self) -> None:
+        if (reason := self.root.turn_signal.reason) is not None:
+            self._tell("turn_stop", str(reason))
         self._tell("stop", str(self.signal.reason))
 
     def interrupt(self) -> None:
@@ -241,6 +243,10 @@ class _ProcessGuest(Guest):
                 if fields[0] in self._requests:
                     self._requests[fields[0]][0].cancel()
                 continue
+            if kind == "waive":
+                if fields[0] in self._steps:
+                    self._steps[fields[0]].waive()
+                continue
             number, inside, request = fields
             region = self._steps.get(inside) or self
             result = outcome.capture(self._act, kind, number, region, request)
@@ -255,6 +261,7 @@ class _ProcessGuest(Guest):
             self.serve(region, scope, args, functools.partial(self._answer, number))
         elif kind == "open_step":
             step = Step(region, args[0], cleanup=args[1])
+            step.only_if = (lambda: True) if args[2] else None
             self.root.open_step(step)
             self._steps[number] = step
             step.overdue._listen(from_any_thread(lambda: self._tell("overdue", number)))

@@ -93,7 +93,10 @@ class _RemoteTurn(Root):
         self.setting = setting
         self.task = self.thread = None
         self.signal = _Signal()
-        self.signal._expire_at(time.monotonic() + setting["time_left"], time.monotonic)
+        self._turn_signal = StopSignal()
+        deadline = time.monotonic() + setting["time_left"]
+        self.signal._expire_at(deadline, time.monotonic)
+        self._turn_signal._expire_at(deadline, time.monotonic)
         self.cancellation = StopSignal()
         #: Whether a sync function is running, which only a signal handler can interrupt.
         self.interruptible = False
@@ -104,6 +107,8 @@ class _RemoteTurn(Root):
 
     def hear(self, kind: str, detail: Any = None) -> None:
         """Act on a message, in the reading thread."""
+        if kind == "turn_stop":
+            return self._turn_signal._fire(Reason(detail))
         if kind == "stop":
             return self.signal._fire(Reason(detail))
         if kind == "cancel":
@@ -131,7 +136,8 @@ class _RemoteTurn(Root):
         if not self.interruptible or _in_our_code(frame):
             return
         region = REGION.get(self)
-        cancelled = self.cancellation.stopped and not (self._steps or self.signal.seen)
+        shielded = any(step.protected for step in list(self._steps))
+        cancelled = self.cancellation.stopped and not (shielded or self.signal.seen)
         if region in self._interrupted or not (cancelled or region.overdue.stopped):
             return
         self._interrupted.add(region)
@@ -154,6 +160,10 @@ class _RemoteTurn(Root):
     @property
     def finalizing(self) -> bool:
         return bool(self.setting["finalizing"])
+
+    @property
+    def turn_signal(self) -> StopSignal:
+        return self._turn_signal
 
     @property
     def grace(self) -> float:
@@ -224,8 +234,10 @@ class _RemoteTurn(Root):
             registered.wait()  # The next message may be about this step.
             answers.put(packed)
 
+        if step.only_if is not None:
+            step.only_if = functools.partial(self._worth_finishing, step, step.only_if)
         try:
-            args = step.timeout, step.cleanup
+            args = step.timeout, step.cleanup, step.only_if is not None
             self._steps[step] = self._request("open_step", args, step.parent, answer)
         finally:
             registered.set()
@@ -235,6 +247,12 @@ class _RemoteTurn(Root):
             del self._steps[step]
             raise
         step.mirror()
+
+    def _worth_finishing(self, step: Step, only_if: Callable[[], bool]) -> bool:
+        """The parent can't wait for this at the stop, so it assumes so until told otherwise."""
+        if not (worth_it := only_if()):
+            self._parent.tell("waive", self._steps.get(step))
+        return worth_it
 
     def close_step(self, step: Step) -> None:
         step.close()
