@@ -34,7 +34,7 @@ PUBLIC = {
     "trioturns.http": "METER client sdk_client",
     "trioturns.lowlevel": """CallEnd CallStart CommandEnd Instrument Meter TurnStart back_off
         check_seconds close_with_turn default_environment finish_if_stopped metered_call
-        open_meter run_on_node""",
+        open_meter run_on_node turn_signal""",
     "trioturns.model": "Model ModelError Reply ReplyStream TooManyRounds ToolCall",
     "trioturns.otel": "OpenTelemetry",
     "trioturns.prices": "published",

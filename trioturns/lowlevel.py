@@ -10,6 +10,7 @@ from ._core import options
 from ._core.instruments import CallEnd, CallStart, CommandEnd, Instrument, TurnStart
 from ._core.metering import Meter, metered_call, open_meter
 from ._core.region import current_region
+from ._core.signal import StopSignal
 from ._core.steps import finish_if_stopped
 from ._work.spec import default_environment
 
@@ -28,6 +29,7 @@ __all__ = [
     "metered_call",
     "open_meter",
     "run_on_node",
+    "turn_signal",
 ]
 
 T = TypeVar("T")
@@ -41,6 +43,14 @@ async def run_on_node(fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
     and its cancellation are forwarded, and protected steps carry over.
     """
     return await current_region().on_node(fn, *args)
+
+
+def turn_signal() -> StopSignal:
+    """Return the signal that fires when the current turn is stopped, and for nothing else.
+
+    In a thread, a worker or asyncio, `current_signal` also fires if just that call is cancelled.
+    """
+    return current_region().root.turn_signal
 
 
 def close_with_turn(close: Callable[[], object]) -> Callable[[], None]:

@@ -12,6 +12,7 @@ import urllib.request
 import zlib
 
 import anthropic
+import anyio
 import httpx
 import openai
 import pytest
@@ -21,6 +22,7 @@ import trioturns
 from tests.helpers import eventually, open_descriptors
 from tests.model.conftest import ASK, chunk, read_stream, replaying, row
 from tests.postgres import free_port
+from tests.work import in_process
 from trioturns import http
 from trioturns.http._proxies import proxy_for
 from trioturns.model import Model, ModelError
@@ -109,6 +111,84 @@ async def test_the_turn_closes_a_response_that_it_left_open(node, loop):
         ending = await (await node.start_turn(*runner, forgetful)).wait()
         await script.requests[0].over.wait()
     assert (len(ending.calls), ending.finalizer_failures) == (1, ())
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.filterwarnings("ignore:Async generator .* was garbage collected:ResourceWarning")
+@pytest.mark.parametrize("closed_by", ["the turn", "a finalizer", "the collector"])
+async def test_finish_on_stop_finishes_a_stream_whoever_closes_it(node, loop, closed_by):
+    async def close_when_dropped(stream):
+        try:
+            yield
+        finally:
+            await stream.close()
+
+    async def body():
+        stream = await chat(url, client, True)
+        if closed_by == "the collector":
+            await anext(dropped := close_when_dropped(stream))
+        try:
+            trioturns.emit("reading")
+            await anyio.sleep_forever()
+        finally:
+            if closed_by == "the collector":
+                del dropped
+            elif closed_by == "a finalizer":
+                with trioturns.finalizer():
+                    await stream.close()
+
+    script = ScriptedModel(Answer("one two", linger=0.1))
+    async with script.serve() as url, http.sdk_client(finish_on_stop=True) as client:
+        turn = await node.start_turn(*(trioturns.run_in_asyncio,) * (loop == "asyncio"), body)
+        async with node.watch(turn.id) as events:
+            await anext(events)
+        turn.stop()
+        ending = await turn.wait()
+    assert ([call.accuracy for call in ending.calls], ending.finalizer_failures) == (["exact"], ())
+
+
+async def test_a_stream_begun_in_a_finalizer_after_the_stop_is_an_ordinary_one(node):
+    async def body():
+        trioturns.current_turn().nursery.start_soon(node.stop_turn, trioturns.current_turn().id)
+        with trioturns.finalizer(timeout=10):
+            await trioturns.current_signal().wait()
+            async with Model("scripted", base_url=url, finish_on_stop=True) as model:
+                async with model.stream(ASK) as stream:
+                    trioturns.emit(await anext(aiter(stream)))
+
+    async with ScriptedModel(Answer("one", linger=math.inf)).serve() as url:
+        ending = await (await node.start_turn(body)).wait()
+    assert (ending.partial, ending.finalizer_failures) == (("one",), ())
+    assert [call.accuracy for call in ending.calls] == ["estimated"]
+
+
+async def stream_and_stall_in_asyncio(url):
+    async with http.sdk_client(finish_on_stop=True) as client, await chat(url, client, True):
+        trioturns.emit("reading")
+        await anyio.sleep_forever()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (trioturns.run_in_process, in_process.stream_and_stall),
+        (trioturns.run_in_asyncio, stream_and_stall_in_asyncio),
+    ],
+    ids=["process", "asyncio"],
+)
+async def test_finish_on_stop_does_not_finish_a_stream_whose_guest_is_cancelled(node, call):
+    async def body():
+        with scope:
+            await call[0](call[1], url)
+
+    scope, script = trio.CancelScope(), ScriptedModel(Answer("one two", linger=5))
+    async with script.serve() as url:
+        turn = await node.start_turn(body)
+        async with node.watch(turn.id) as events:
+            await anext(events)
+        scope.cancel()
+        [row] = (await turn.wait()).calls
+    assert row.accuracy != "exact"
 
 
 async def model_in_a_worker(url):

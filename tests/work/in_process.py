@@ -208,3 +208,15 @@ def ignore_the_stop_in_a_waived_step(log):
         trioturns.emit("asleep")
         time.sleep(5)
         note(log, "finished")
+
+
+async def stream_and_stall(url):
+    from trioturns.model import Model  # Here, so that other workers start without httpx.
+
+    async with (
+        Model("scripted", base_url=url, finish_on_stop=True) as model,
+        model.stream([{"role": "user", "content": "Hello"}]) as stream,
+    ):
+        async for piece in stream:
+            trioturns.emit(piece)
+            await trio.sleep_forever()

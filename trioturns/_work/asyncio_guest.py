@@ -83,7 +83,8 @@ class AsyncioGuest(Guest):
         if not (left or self._offspring.threads):
             return self._report()
         for task in () if self.steps_under_way else left:  # It may be part of such a step.
-            self._cancel_task(task)
+            # A new task gets to start. One that closes a dropped generator breaks otherwise.
+            self._asyncio.call_soon(self._cancel_task, task)
         self._asyncio.call_later(pause, self._clear_up, None, min(pause * 2, 0.02))
 
     @contextlib.contextmanager

@@ -116,6 +116,10 @@ class _Body:
         self._read_ahead: deque[bytes] = deque()
         self._unregister: Callable[[], None] | None = None
         self._reading = self._whole = self._closed = False
+        # Kept, since the collector closes a dropped stream from outside the turn.
+        self._stop = lowlevel.turn_signal()
+        self._sent_before_stop = False
+        self._finishing: anyio.Event | None = None
 
     async def request(self, library: Any, request: Any, call: ModelRequest | None) -> Any:
         self._library = library
@@ -141,6 +145,7 @@ class _Body:
                 content=content,
                 extensions=request.extensions,
             )
+        self._sent_before_stop = not self._stop.stopped
         response = self._response = await self._send(request)
         headers, extensions = response.headers.copy(), dict(response.extensions)
         self._chunks = aiter(response.stream)
@@ -208,7 +213,8 @@ class _Body:
 
     async def _read_protected(self) -> bytes | None:
         """A cancelled read kills the connection, so a stop must not cancel one."""
-        await self._finish_if_stopped()
+        if self._stop.stopped and _must_stop():
+            await self._finish()
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._read_ahead:
             return self._read_ahead.popleft()
@@ -219,15 +225,25 @@ class _Body:
         with lowlevel.finish_if_stopped():
             return await self._read()
 
-    async def _finish_if_stopped(self) -> None:
-        if self._finish_on_stop and not self._closed and _must_stop():
-            with trioturns.finalizer(), contextlib.suppress(Exception):
+    async def _finish(self) -> None:
+        """Read to the end, for an exact row, or wait for the task that is doing so."""
+        if self._closed:
+            return
+        with trioturns.finalizer(), contextlib.suppress(Exception):
+            if self._finishing is not None:
+                return await self._finishing.wait()
+            self._finishing = anyio.Event()
+            try:
                 while (chunk := await self._read()) is not None:
                     self._read_ahead.append(chunk)
+            finally:
+                self._finishing.set()
 
     async def aclose(self) -> None:
-        if not self._reading:
-            await self._finish_if_stopped()
+        # A protected step may close a call that it began after the stop, as at any other time.
+        stopped = self._stop.stopped and (self._sent_before_stop or _must_stop())
+        if self._finish_on_stop and stopped and (self._finishing or not self._reading):
+            await self._finish()
         await self.abort()
 
     async def _close_for_turn(self) -> None:
