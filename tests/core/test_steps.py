@@ -406,3 +406,30 @@ async def test_a_late_finalizers_own_error_comes_out_without_its_stop(node, auto
     assert [type(error) for error in ending.outcome.error.exceptions] == [ZeroDivisionError]
     [failure] = ending.finalizer_failures
     assert ending.status == "failed" and "ZeroDivisionError" in failure
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize("worth_it", [False, True])
+@pytest.mark.parametrize(("takes", "ends_at"), [(10, 10), (1000, 21)])
+async def test_a_shared_write_has_its_own_limit_in_a_step_that_may_not_be_worth_finishing(
+    node, autojump_clock, force, worth_it, takes, ends_at
+):
+    async def body():
+        with trioturns.lowlevel.finish_if_stopped(lambda: worth_it), must_finish(timeout=20):
+            await trio.sleep(takes)
+
+    turn = await node.start_turn(body)
+    await trio.sleep(1)
+    assert (await node.stop_turn(turn.id, force=force)).state == "ended"
+    assert trio.current_time() == ends_at
+
+
+async def test_a_worth_it_that_raises_counts_as_false(node, autojump_clock, caplog):
+    async def body():
+        with trioturns.lowlevel.finish_if_stopped(lambda: {}["absent"]):
+            await node.run_turn(forever)
+
+    turn = await begin(node, body)
+    assert (await node.stop_turn(turn.id)).status == "stopped"
+    assert trio.current_time() == 0
+    assert [message.count("raised KeyError") for message in caplog.messages] == [1]

@@ -42,7 +42,7 @@ class Hook(Root):
 
     def hold(self, step: Step) -> None:
         """No stop will start a shared write's limit, so it has the hook's."""
-        if not (step.cleanup or step.parent.protected):
+        if not (step.cleanup or step.nested):
             self._limits[step] = self._overdue._listen(step._expire)
 
     def release(self, step: Step) -> None:

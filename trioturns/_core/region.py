@@ -68,6 +68,11 @@ class Region:
         return self.parent.protected
 
     @property
+    def surely_protected(self) -> bool:
+        """Whether it is protected, and no stop can find that it is not worth finishing."""
+        return self.parent.surely_protected
+
+    @property
     def finalizing(self) -> bool:
         return self.parent.finalizing
 
@@ -165,6 +170,10 @@ class Root(Region):
     @property
     def protected(self) -> bool:
         return False
+
+    @property
+    def surely_protected(self) -> bool:
+        return self.protected
 
     @property
     def finalizing(self) -> bool:

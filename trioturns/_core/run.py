@@ -311,7 +311,7 @@ class Run(Root):
             raise Stopped(reason)
 
     def open_step(self, step: Step) -> None:
-        if self.body_over and self.nursery and not (step.cleanup or step.parent.protected):
+        if self.body_over and self.nursery and not (step.cleanup or step.nested or step.only_if):
             step.parent.check()
             raise BodyOver
         step.open()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 from threading import get_ident
 from typing import Final
@@ -10,7 +11,7 @@ from typing import Final
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .crashes import describe, without
+from .crashes import LOGGER, describe, without
 from .lifecycle import Reason
 from .loop import Loop, Timer
 from .options import seconds
@@ -32,6 +33,7 @@ class Step(Region):
         "_timer",
         "_worth_it",
         "cleanup",
+        "nested",
         "only_if",
         "timeout",
     )
@@ -41,6 +43,8 @@ class Step(Region):
         self.signal = parent.signal
         self.timeout = timeout
         self.cleanup = cleanup
+        #: It is part of the step around it, and shares that one's limit.
+        self.nested = parent.surely_protected and not cleanup
         #: If set, the step is shielded only from the stop on, and only if this is true then.
         self.only_if: Callable[[], bool] | None = None
         self.task = self.thread = None
@@ -62,6 +66,10 @@ class Step(Region):
     @property
     def protected(self) -> bool:
         return not self._waived
+
+    @property
+    def surely_protected(self) -> bool:
+        return self.only_if is None or self._worth_it is True
 
     @property
     def finalizing(self) -> bool:
@@ -108,7 +116,7 @@ class Step(Region):
             self._hold()
         if self.cleanup:
             self.start_limit()
-        elif parent.protected:
+        elif self.nested:
             self._link = parent.overdue, parent.overdue._listen(self._expire)
         else:
             self._link = parent.signal, parent.signal._listen(self._at_stop)
@@ -143,8 +151,7 @@ class Step(Region):
             self._link = self.parent.overdue, self.parent.overdue._listen(self._expire)
 
     def start_limit(self) -> None:
-        nested = self.parent.protected and not self.cleanup
-        if (loop := self._loop) is not None and self._timer is None and not nested:
+        if (loop := self._loop) is not None and self._timer is None and not self.nested:
             when = loop.now() + self.timeout
             self._overdue._expire_at(when, loop.now)
             self._timer = loop.call_at(when, self._expire)
@@ -206,11 +213,20 @@ def finish_if_stopped(
 ) -> contextlib.AbstractContextManager[object]:
     """Like `must_finish`, but ordinary cancellations get through until the turn is stopped.
 
-    ``worth_it()`` is called at the stop. If it is false, the block is cut as usual.
+    ``worth_it()`` is called at the stop. If it is false, or raises, the block is cut as usual.
     """
-    if current_region().protected:
+    if current_region().surely_protected:
         return contextlib.nullcontext()
-    return _protected(seconds("timeout", timeout), cleanup=False, only_if=worth_it)
+    only_if = functools.partial(_ask, worth_it)
+    return _protected(seconds("timeout", timeout), cleanup=False, only_if=only_if)
+
+
+def _ask(worth_it: Callable[[], bool]) -> bool:
+    try:
+        return bool(worth_it())
+    except Exception as error:  # Whoever stops the turn calls this, and may be the node itself.
+        LOGGER.error("the worth_it of finish_if_stopped raised %s", describe(error))
+        return False
 
 
 def finalizer(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextManager[object]:
