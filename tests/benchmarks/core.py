@@ -87,10 +87,10 @@ async def no_ops(node, nursery):
 
     for options, label in ((plain, ""), (keyed, ", with a key and a lane")):
         singles = (
-            timed(bare_one, times=2000),
-            *(timed(fn, options, times=2000) for fn in (run_one, start_one)),
+            timed(bare_one, times=300),
+            *(timed(fn, options, times=300) for fn in (run_one, start_one)),
         )
-        bare, run, start = await interleave(15, *singles)
+        bare, run, start = await interleave(150, *singles)
         record(f"no-op `run_turn`, one at a time{label}", "µs", run, "bare task", bare, "<= 1.5x")
         record(
             f"no-op `start_turn` and `wait`, one at a time{label}",

@@ -30,7 +30,7 @@ async def commands():
         runs = trioturns.run_command, bare
         return (timed(run, argv, times=times, unit=1e3, **options) for run in runs)
 
-    ours, theirs = await interleave(15, *contenders(["true"], 200))
+    ours, theirs = await interleave(100, *contenders(["true"], 30))
     record("warm `run_command`, `true`", "ms", ours, "`trio.run_process`", theirs, "<= 1.0x")
     large = ["head", "-c", "10000000", "/dev/zero"]
     ours, theirs = await interleave(15, *contenders(large, 3))

@@ -5,6 +5,7 @@ import sys
 import types
 
 import pytest
+import trio
 
 import trioturns
 from tests.helpers import alive, eventually, script
@@ -32,6 +33,18 @@ async def test_odd_returns_give_one_result_and_leave_the_worker_usable(node):
 async def test_idle_workers_are_bounded(node, monkeypatch):
     monkeypatch.setattr(process, "MAX_IDLE_WORKERS", 0)
     assert not alive(await run_in_process(os.getpid))
+
+
+async def test_a_burst_of_short_calls_shares_the_workers_that_have_started(node, monkeypatch):
+    async def call():
+        pids.append(await run_in_process(os.getpid))
+
+    pids = []
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    async with trio.open_nursery() as nursery:
+        for _ in range(30):
+            nursery.start_soon(call)
+    assert len(pids) == 30 and len(set(pids)) < 15
 
 
 async def test_each_finalizer_has_its_own_limit(node):

@@ -13,6 +13,7 @@ from typing import Final
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .pools import ColdStarts
 from .wire import Wire
 
 MAX_IDLE: Final = 8
@@ -87,26 +88,19 @@ class KeeperPool:
         import resource
 
         self._idle: list[Keeper] = []
-        # Cold starts queue, since a keeper often comes free sooner than a new one is ready.
-        self._starts = trio.CapacityLimiter(max(2, os.cpu_count() or 1))
-        self._waiting = 0
+        self._starts = ColdStarts()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         #: Commands that run to their end queue here, rather than run out of descriptors.
         self.room = trio.CapacityLimiter(1024 if descriptors < 0 else min(1024, descriptors // 4))
 
     @enable_ki_protection
     async def take(self) -> Keeper:
-        if (keeper := self._take_idle()) is not None:
-            return keeper
-        self._waiting += 1
         try:
-            async with self._starts:
-                return self._take_idle() or await self._start()
+            return await self._starts.take(self._take_idle, self._start)
         finally:
-            self._waiting -= 1
             self._trim()
 
-    def _take_idle(self) -> Keeper | None:
+    async def _take_idle(self) -> Keeper | None:
         while self._idle:
             keeper = self._idle.pop()
             if keeper.traits == traits() and keeper.process.poll() is None:
@@ -127,10 +121,11 @@ class KeeperPool:
 
     def give_back(self, keeper: Keeper) -> None:
         self._idle.append(keeper)
+        self._starts.one_came_free()
         self._trim()
 
     def _trim(self) -> None:
-        while len(self._idle) > MAX_IDLE + self._waiting:
+        while len(self._idle) > MAX_IDLE + self._starts.waiting:
             self._idle.pop(0).retire()
 
     async def clear(self) -> None:

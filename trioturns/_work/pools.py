@@ -6,7 +6,8 @@ What is idle is cleared when the last node closes, and when the run ends.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Protocol, TypeVar
 
 import trio
@@ -20,7 +21,41 @@ class Pool(Protocol):
         """Get rid of everything idle. The pool stays usable."""
 
 
+T = TypeVar("T")
 P = TypeVar("P", bound=Pool)
+
+
+class ColdStarts:
+    """A few processes start at once. Other callers wait, and take any that comes free."""
+
+    def __init__(self) -> None:
+        #: The callers in `take`.
+        self.waiting = 0
+        self._room = max(2, os.cpu_count() or 1)
+        self._queue = trio.lowlevel.ParkingLot()
+
+    @enable_ki_protection
+    async def take(
+        self, idle: Callable[[], Awaitable[T | None]], start: Callable[[], Awaitable[T]]
+    ) -> T:
+        self.waiting += 1
+        try:
+            while (found := await idle()) is None and not self._room:
+                await self._queue.park()
+            if found is not None:
+                return found
+            self._room -= 1
+            try:
+                return await start()
+            finally:
+                self._room += 1
+        finally:
+            self.waiting -= 1
+            if self._room:
+                self._queue.unpark()
+
+    def one_came_free(self) -> None:
+        self._queue.unpark()
 
 
 class _Pools:

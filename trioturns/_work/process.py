@@ -29,7 +29,7 @@ from . import pickling
 from .jobs import Job
 from .keeper import MOMENT
 from .keepers import KeeperDied, KeeperPool, traits
-from .pools import place_in, pool_of
+from .pools import ColdStarts, place_in, pool_of
 from .spec import make_spec, require_posix
 from .wire import Wire
 
@@ -81,14 +81,21 @@ class _Workers:
     def __init__(self) -> None:
         pool_of(KeeperPool)  # So that it is cleared after this pool, which gives it keepers.
         self._idle: list[_Worker] = []
+        self._starts = ColdStarts()
         self.room = trio.CapacityLimiter(MAX_WORKERS)
 
     @enable_ki_protection
     async def take(self, grace: float) -> _Worker:
+        return await self._starts.take(self._take_idle, functools.partial(self._start, grace))
+
+    async def _take_idle(self) -> _Worker | None:
         while self._idle:
             if (worker := self._idle.pop()).usable():
                 return worker
             await worker.dismiss(0)
+        return None
+
+    async def _start(self, grace: float) -> _Worker:
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         spec = make_spec(
             [sys.executable, "-c", _BOOT, *map(str, sys.path), package_root], None, os.environ
@@ -101,14 +108,22 @@ class _Workers:
                 job = await Job.start(
                     spec, grace, lambda: None, descriptors=inherit, own_output=False
                 )
-                return _Worker(job, Wire(ours))
         except BaseException:
             ours.close()
             raise
+        worker = _Worker(job, Wire(ours))
+        try:
+            with contextlib.suppress(ConnectionError):  # The call reports how it died.
+                await worker.wire.receive()
+        except BaseException:
+            await worker.dismiss(0)
+            raise
+        return worker
 
     async def give_back(self, worker: _Worker) -> None:
         self._idle.append(worker)
-        if len(self._idle) > MAX_IDLE_WORKERS:
+        self._starts.one_came_free()
+        while len(self._idle) > MAX_IDLE_WORKERS + self._starts.waiting:
             await self._idle.pop(0).dismiss(0)
 
     async def clear(self) -> None:

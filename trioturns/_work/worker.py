@@ -356,6 +356,7 @@ def main() -> NoReturn:
     become_subreaper()  # So that `_left_nothing` sees daemons too.
     parent, pid = _Parent(sock), os.getpid()
     threading.Thread(target=parent.listen, daemon=True).start()
+    parent.tell("ready")
     while True:
         call, turn = parent.calls.get()
         result = outcome.capture(contextvars.Context().run, _call, call, turn)
