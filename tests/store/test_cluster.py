@@ -81,8 +81,13 @@ async def test_a_shared_lane_counts_abandoned_work_on_another_node(pair):
 
 
 async def test_a_stop_goes_through_the_store_and_checks_the_owner(pair):
-    a, b = pair
-    turn = await reaches(await a.start_turn(forever, owner="ann", keys=["k"], tags={"n": 1}))
+    async def body():
+        trioturns.defer(cleaned_up.append, True)
+        trioturns.defer(trio.sleep, 0.05)
+        await forever()
+
+    (a, b), cleaned_up = pair, []
+    turn = await reaches(await a.start_turn(body, owner="ann", keys=["k"], tags={"n": 1}))
     [listed] = await b.turns(owner="ann")
     assert (listed.id, listed.node, listed.state) == (turn.id, "a", "running")
     assert (listed.keys, listed.tags, await b.turns(key="x")) == (("k",), {"n": 1}, [])
@@ -94,7 +99,7 @@ async def test_a_stop_goes_through_the_store_and_checks_the_owner(pair):
             pass
     for _ in range(2):
         receipt = await b.stop_turn(turn.id, by="ann", reason="gone")
-        assert (receipt.state, receipt.status, turn.state) == ("ended", "gone", "ended")
+        assert (receipt.state, receipt.status, cleaned_up) == ("ended", "gone", [True])
     assert (await b.stop_turn("0123456789abcdef-7")).state == "unknown"
 
 
