@@ -37,7 +37,12 @@ async def open_pair(through_hub=False, **settings):
 @pytest.fixture(params=["direct", "hub"])
 async def pair(request):
     async with open_pair(request.param == "hub") as opened:
+        if request.param == "same node":
+            opened.near = opened.far
         yield opened
+
+
+everywhere = pytest.mark.parametrize("pair", ["same node", "direct", "hub"], indirect=True)
 
 
 def links_up(node):

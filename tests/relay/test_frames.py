@@ -31,7 +31,7 @@ VALID = {
     "stop": {"id": 1, "turn": "t", "reason": "gone", "force": False, "to": NODE},
     "send": {"id": 1, "turn": "t", "message": {"a": [1]}},
     "watch": {"id": 1, "turn": "t", "after": 0},
-    "subscribe": {"id": 1, "after": None},
+    "subscribe": {"id": 1, "after": None, "within": 1.5},
     "subscribed": {"re": 1, "seq": 0},
     "list": {"id": 1, "key": None, "owner": "o"},
     "inspect": {"id": 1},

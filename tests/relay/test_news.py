@@ -8,9 +8,10 @@ import trio
 
 from tests.helpers import eventually, forever, nothing, reaches
 from tests.proxy import open_proxy
-from tests.relay.conftest import dialling, listening
-from trioturns import emit, inbox, open_node
-from trioturns._relay import news
+from tests.relay.conftest import dialling, links_up, listening
+from trioturns import Unreachable, emit, inbox, open_node
+from trioturns._node import requests
+from trioturns._relay import exchanges, news
 
 
 @pytest.fixture
@@ -53,7 +54,6 @@ async def test_a_request_does_not_wait_for_the_next_round(star):
 
 async def test_a_subscriber_does_not_wait_for_the_next_round(star):
     async with star.near.subscribe() as events, star.join() as far:
-        await eventually(lambda: far._runner.bus.forward)
         turn = await far.start_turn(nothing)
         assert (await anext(events)).turn_id == turn.id
 
@@ -80,3 +80,33 @@ async def test_old_news_of_a_broken_link_ends_no_later_watch_or_subscription(sta
                 assert (await anext(values)).value == ["again"]
                 while (await anext(events)).turn_id != turn.id:
                     pass
+
+
+async def test_a_listing_does_not_wait_for_the_next_round(star):
+    async with star.join() as far:
+        turn = await far.start_turn(forever)
+        assert [found.id for found in await star.near.turns()] == [turn.id]
+
+
+async def test_a_request_to_a_node_that_has_gone_does_not_wait_for_the_next_round(
+    star, monkeypatch
+):
+    async with star.join() as far:
+        turn = await far.start_turn(forever)
+        await star.near.turns()
+    await eventually(lambda: links_up(star.hub) == 1)
+    monkeypatch.setattr(requests, "PATIENCE", 0.05)
+    with pytest.raises(Unreachable), trio.fail_after(requests.ANSWER_TIMEOUT - 1):
+        await star.near.send(turn.id, "hello")
+    assert not await star.near.send(turn.id, "hello")
+
+
+async def test_many_requests_for_a_missing_node_ask_for_news_once(star, monkeypatch, unmasked):
+    monkeypatch.setattr(exchanges, "SEEK_INTERVAL", 1e6)
+    monkeypatch.setattr(requests, "PATIENCE", 0.05)
+    async with star.join() as far:
+        async with trio.open_nursery() as nursery:
+            for number in range(50):
+                nursery.start_soon(far.stop_turn, f"{'0' * 16}-{number}")
+        await eventually(lambda: b'"type":"news"' in star.proxy.traffic)
+        assert star.proxy.traffic.count(b'"type":"news"') == 1

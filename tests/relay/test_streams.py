@@ -1,25 +1,15 @@
-"""`emit` and `watch`, `send` and `inbox`, `subscribe` and `turns`: here and from afar."""
+"""`emit` and `watch`, here and from afar."""
 
-import contextlib
 import tracemalloc
 
 import pytest
 import trio
 
 import trioturns
-from tests.helpers import SECRET, eventually, forever, nothing, reaches, worker
-from tests.relay.conftest import dialling, listening, open_pair
+from tests.helpers import SECRET, forever, nothing, reaches, worker
+from tests.relay.conftest import dialling, everywhere, listening, open_pair
 from trioturns import emit, open_node
-from trioturns._node import events as events_module
-from trioturns._node import feeds, requests, watching
-
-
-@pytest.fixture(params=["same node", "direct", "hub"])
-async def pair(request):
-    async with open_pair(request.param == "hub") as opened:
-        if request.param == "same node":
-            opened.near = opened.far
-        yield opened
+from trioturns._node import feeds, watching
 
 
 async def count(up_to, pause=0):
@@ -34,6 +24,7 @@ async def read_all(node, turn_id, **options):
         return [(event.seq, event.value, event.status) async for event in events]
 
 
+@everywhere
 async def test_a_watcher_gets_every_value_and_then_the_status(pair):
     async def body():
         value = {"list": [1.5, None, True], "text": "é\ud800\x1b"}
@@ -55,6 +46,7 @@ async def test_a_watcher_gets_every_value_and_then_the_status(pair):
         await read_all(pair.near, turn.id + "0")
 
 
+@everywhere
 async def test_a_watcher_drops_after_3_and_resumes_on_another_node(pair):
     turn = await pair.far.start_turn(count, 10_000, 0.002)
     async with pair.far.watch(turn.id) as events:
@@ -68,6 +60,7 @@ async def test_a_watcher_drops_after_3_and_resumes_on_another_node(pair):
     assert (last.seq, last.status) == (len(seen) + len(rest) + 1, "stopped")
 
 
+@everywhere
 async def test_a_watch_has_no_gap_or_repeat_across_broken_links(pair):
     turn, seen = await pair.far.start_turn(count, 300, 0.001), []
     async with pair.near.watch(turn.id) as events:
@@ -93,6 +86,7 @@ async def test_a_watch_goes_on_while_the_turns_node_drains(nursery):
     )
 
 
+@everywhere
 async def test_a_watcher_that_stops_reading_costs_no_memory_and_delays_nothing(pair):
     async def flood():
         for _ in range(3000):
@@ -162,6 +156,7 @@ async def test_what_is_no_json_or_too_large_is_refused(node, value):
         await node.send("any", value)
 
 
+@everywhere
 async def test_the_largest_values_cross_the_relay(pair):
     async def echo():
         await go.wait()
@@ -174,83 +169,6 @@ async def test_the_largest_values_cross_the_relay(pair):
         assert await pair.near.send(turn.id, value)
     go.set()
     assert [value for _, value, _ in await read_all(pair.near, turn.id)][:2] == values
-
-
-async def test_messages_are_read_in_order_or_come_back_unread(pair):
-    async def body():
-        await eventually(lambda: read.extend(trioturns.inbox()) or len(read) == 2)
-        await forever()
-
-    read = []
-    turn = await pair.far.start_turn(body)
-    assert await pair.near.send(turn.id, "one") and await pair.near.send(turn.id, {"two": 2})
-    await eventually(lambda: len(read) == 2)
-    assert await pair.near.send(turn.id, "three")
-    turn.stop()
-    assert not await pair.near.send(turn.id, "too late")
-    assert (read, (await turn.wait()).unread) == (["one", {"two": 2}], ("three",))
-
-
-async def test_an_inbox_is_bounded(node):
-    turn = await node.start_turn(forever)
-    assert [await node.send(turn.id, n) for n in range(1001)] == [True] * 1000 + [False]
-
-
-async def test_a_message_whose_answer_is_lost_is_not_called_undelivered():
-    async with open_pair() as pair:
-        turn = await pair.near.start_turn(forever)
-        pair.proxy.cut_on_reply(b'"answer"')
-        with pytest.raises(trioturns.Unreachable, match="may have arrived"):
-            await pair.far.send(turn.id, "hello")
-    assert (await turn.wait()).unread == ("hello",)
-
-
-async def test_events_and_listings_come_from_every_node(pair):
-    async with pair.near.subscribe("k") as of_key, pair.near.subscribe() as of_all:
-        await pair.far.run_turn(nothing)
-        turn = await reaches(await pair.far.start_turn(forever, keys=["k"], tags={"n": 1}))
-        [listed] = await pair.near.turns()
-        assert (listed.id, listed.node, listed.state, listed.keys) == (
-            turn.id,
-            "far",
-            "running",
-            ("k",),
-        )
-        assert (listed.tags, await pair.near.turns(owner="nobody")) == ({"n": 1}, [])
-        assert {s.name: s.running for s in await pair.near.cluster_statistics()}["far"] == 1
-        turn.stop("gone")
-        events = [await anext(of_key) for _ in range(3)]
-        assert [(e.turn_id, e.node, e.kind, e.reason, e.status) for e in events] == [
-            (turn.id, "far", "started", None, None),
-            (turn.id, "far", "stopping", "gone", None),
-            (turn.id, "far", "finished", None, "gone"),
-        ]
-        assert [await anext(of_all) for _ in range(5)][2:] == events
-
-
-async def test_a_subscription_covers_a_node_that_joins_later():
-    async with open_node(relay=listening()) as node, node.subscribe() as events:
-        async with open_node(name="late", relay=dialling(node.relay.url)) as late:
-            await late.relay.wait_connected(1)
-            await node.cluster_statistics()  # A round trip behind the subscription.
-            await late.run_turn(nothing)
-        assert [(await anext(events)).node for _ in range(2)] == ["late", "late"]
-
-
-async def test_a_long_listing_comes_in_pages(pair):
-    for _ in range(250):
-        await pair.far.start_turn(forever)
-    assert len(await pair.near.turns()) == 250
-
-
-async def test_a_subscriber_that_falls_behind_is_told(node, monkeypatch):
-    monkeypatch.setattr(events_module, "MAX_UNREAD_EVENTS", 3)
-    async with node.subscribe() as events:
-        for _ in range(3):
-            await node.run_turn(nothing)
-        assert len([await anext(events) for _ in range(3)]) == 3
-        with pytest.raises(trioturns.EventsMissed):
-            await anext(events)
 
 
 async def test_the_end_of_a_stream_crosses_a_hub_before_the_news_that_its_node_has_gone(nursery):
@@ -271,17 +189,6 @@ async def test_the_end_of_a_stream_crosses_a_hub_before_the_news_that_its_node_h
                     if event.seq == 5:
                         leave.set()
             assert event.status == "shutdown"
-
-
-@pytest.mark.parametrize("kept", [10, 1])
-async def test_events_during_a_broken_link_are_replayed_or_reported_missing(monkeypatch, kept):
-    monkeypatch.setattr(feeds, "REPLAY_EVENTS", kept)
-    async with open_pair() as pair, pair.near.subscribe() as events:
-        async with pair.proxy.cut():
-            await eventually(lambda: not pair.near.statistics().links)
-            await pair.far.run_turn(nothing)
-        with contextlib.nullcontext() if kept == 10 else pytest.raises(trioturns.EventsMissed):
-            assert [(await anext(events)).kind for _ in range(2)] == ["started", "finished"]
 
 
 async def test_a_lost_turns_values_are_a_gap_and_a_queued_one_just_ends(tmp_path):
@@ -315,32 +222,6 @@ async def test_a_watcher_that_has_caught_up_after_a_large_value_gets_the_next():
             await pair.near.turns()  # A round trip behind that.
             go.set()
             assert [event.value async for event in events] == ["next", None]
-
-
-async def test_one_subscriber_leaving_does_not_end_anothers_events():
-    async with open_pair() as pair, pair.near.subscribe() as events:
-        async with pair.near.subscribe():
-            pass
-        await pair.far.run_turn(nothing)
-        assert [(await anext(events)).kind for _ in range(2)] == ["started", "finished"]
-
-
-async def test_a_listing_leaves_out_a_node_whose_link_breaks_in_it():
-    async with open_pair() as pair:
-        await pair.near.start_turn(forever)
-        own = await pair.far.start_turn(forever)
-        pair.proxy.cut_on_reply(b'"turns"')
-        assert [turn.id for turn in await pair.far.turns()] == [own.id]
-
-
-async def test_a_message_for_a_node_out_of_reach_is_not_delivered(monkeypatch):
-    monkeypatch.setattr(requests, "PATIENCE", 0.01)
-    async with open_pair() as pair:
-        turn = await pair.far.start_turn(forever)
-        async with pair.proxy.cut():
-            await eventually(lambda: not pair.near.statistics().links)
-            assert await pair.near.send(turn.id, "hello") is False
-    assert (await turn.wait()).unread == ()
 
 
 async def test_the_store_tells_a_turn_out_of_reach_from_an_unknown_one(tmp_path, monkeypatch):

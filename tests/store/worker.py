@@ -21,8 +21,8 @@ async def park():
 
 
 async def commit_when_told():
-    print("holding")
     with trioturns.must_finish():  # So that only the check of the keys can refuse it.
+        print("holding")
         await trio.to_thread.run_sync(sys.stdin.readline)
         async with trioturns.commit():
             print("committed")

@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 #: How long a question to every node waits for each answer.
 SURVEY_TIMEOUT: Final = 2.0
+#: A node that comes into reach replays this much more than was missed, for the request's delay.
+LEEWAY: Final = 1.0
 
 
 class Cluster:
@@ -37,6 +39,7 @@ class Cluster:
         self.exchanges = Exchanges(self.mesh)
         self._server = Server(runner, tasks, self.statistics)
         self._followers = 0
+        self._following_since: float | None = None
         self._heard_up_to: dict[str, int] = {}
         self._following: dict[str, tuple[Exchange, trio.Event]] = {}
 
@@ -69,6 +72,8 @@ class Cluster:
         self._followers += 1
         try:
             self._follow_all()
+            if self._following_since is None:
+                self._following_since = trio.current_time()
             with trio.move_on_after(SURVEY_TIMEOUT):
                 for _, confirmed in list(self._following.values()):
                     await confirmed.wait()
@@ -76,6 +81,7 @@ class Cluster:
         finally:
             self._followers -= 1
             if not self._followers:
+                self._following_since = None
                 self._heard_up_to.clear()
                 while self._following:
                     self._following.popitem()[1][0].close()
@@ -89,7 +95,9 @@ class Cluster:
             self._follow(node)
 
     def _follow(self, node: str) -> None:
-        request = {"type": "subscribe", "after": self._heard_up_to.get(node)}
+        since = self._following_since
+        within = None if since is None else trio.current_time() - since + LEEWAY
+        request = {"type": "subscribe", "after": self._heard_up_to.get(node), "within": within}
         exchange = self.exchanges.ask(node, request, standing=True)
         assert exchange is not None
         confirmed = trio.Event()
@@ -143,9 +151,14 @@ class Cluster:
                     found.extend(await read(exchange))
 
         await trio.lowlevel.checkpoint()
-        async with trio.open_nursery() as nursery:
-            for node in self.mesh.reachable().difference(but):
-                nursery.start_soon(ask, node)
+        asked = set(but)
+        if self.mesh.reachable() - asked:
+            self.mesh.ask_for_news()
+        for _ in range(2):  # News from a peer comes ahead of its answer.
+            async with trio.open_nursery() as nursery:
+                for node in self.mesh.reachable() - asked:
+                    asked.add(node)
+                    nursery.start_soon(ask, node)
         return found
 
 

@@ -101,17 +101,26 @@ class EventFeed:
         self._bus = bus
         self._loop = loop
         self._subscribers: set[_Subscriber] = set()
-        self._recent: deque[Frame] = deque(maxlen=REPLAY_EVENTS)
+        self._recent: deque[tuple[float, Frame]] = deque(maxlen=REPLAY_EVENTS)
         self._seq = 0
-        self._idle_timer: Timer | None = None
+        bus.forward = self._forward  # Subscribers elsewhere have yet to find a new node.
+        self._idle_timer: Timer | None = loop.call_later(REPLAY_SECONDS, self._go_idle)
 
-    def subscribe(self, route: Route, number: int, after: int | None) -> _Subscriber:
+    def subscribe(
+        self, route: Route, number: int, after: int | None, within: float | None
+    ) -> _Subscriber:
         subscriber = _Subscriber(route, number, self)
         self._subscribers.add(subscriber)
         self._loop.cancel(self._idle_timer)
         self._bus.forward = self._forward
-        missed = [] if after is None else [frame for frame in self._recent if frame["seq"] > after]
-        route.send({"type": "subscribed", "re": number, "seq": self._seq - len(missed)})
+        if after is None:
+            since = self._loop.now() - (within or 0)
+            missed = [frame for at, frame in self._recent if at > since]
+        else:
+            missed = [frame for _, frame in self._recent if frame["seq"] > after]
+        overflowed = after is None and len(missed) == REPLAY_EVENTS  # It must look like a gap.
+        seq = max(0, self._seq - len(missed) - overflowed)
+        route.send({"type": "subscribed", "re": number, "seq": seq})
         for frame in missed:
             route.send(frame | {"re": number})
         return subscriber
@@ -138,6 +147,6 @@ class EventFeed:
             "reason": event.reason,
             "status": event.status,
         }
-        self._recent.append(frame)
+        self._recent.append((self._loop.now(), frame))
         for subscriber in self._subscribers:
             subscriber.route.send(frame | {"re": subscriber.number})

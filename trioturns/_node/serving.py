@@ -143,7 +143,8 @@ class Server:
             feed.confirm()
 
     def _subscribe(self, route: Route, request: Frame) -> None:
-        self._keep(request["id"], self._events.subscribe(route, request["id"], request["after"]))
+        number, after, within = request["id"], request["after"], request["within"]
+        self._keep(number, self._events.subscribe(route, number, after, within))
 
     def _list(self, route: Route, request: Frame) -> None:
         turns = self._runner.turns(request["key"], request["owner"])

@@ -14,6 +14,7 @@ from .frames import Frame, ProtocolError
 from .mesh import Mesh, Route
 
 MAX_UNREAD_REPLIES: Final = 20_000
+SEEK_INTERVAL: Final = 0.25
 
 
 class Exchange:
@@ -71,11 +72,13 @@ class Exchanges:
         self._mesh = mesh
         self._open: dict[int, Exchange] = {}
         self._count = 0
+        self._sought: set[str] = set()
+        self._seek_again_at = -math.inf
 
     def ask(self, node: str, request: Frame, *, standing: bool = False) -> Exchange | None:
         """Send ``request`` now, unless there is no route."""
         if (route := self._mesh.route(node)) is None:
-            self._mesh.ask_for_news()
+            self._seek(node)
             return None
         self._count += 1
         route.send(request | {"id": self._count})
@@ -83,14 +86,24 @@ class Exchanges:
         exchange.standing = standing
         return exchange
 
+    def _seek(self, node: str) -> None:
+        """Ask for news once for all the requests that lack a route to ``node``."""
+        if (now := trio.current_time()) >= self._seek_again_at:
+            self._sought, self._seek_again_at = set(), now + SEEK_INTERVAL
+        if node not in self._sought:
+            self._sought.add(node)
+            self._mesh.ask_for_news()
+
     async def ask_when_possible(
         self, node: str, request: Frame, until: float, *, standing: bool = False
     ) -> Exchange | None:
-        """Like `ask`, but wait for a route until the given time."""
-        if (exchange := self.ask(node, request, standing=standing)) is not None:
-            return exchange
-        with trio.move_on_at(until):
-            await self._mesh.changes.until(lambda: self._mesh.route(node))
+        """Like `ask`, but wait for a route until the given time, and for room on it."""
+        if self._mesh.route(node) is None:
+            self._seek(node)
+            with trio.move_on_at(until):
+                await self._mesh.changes.until(lambda: self._mesh.route(node))
+        if (route := self._mesh.route(node)) is not None:
+            await route.link.wait_for_room()
         return self.ask(node, request, standing=standing)
 
     def receive(self, route: Route, reply: Frame) -> None:

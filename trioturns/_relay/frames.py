@@ -132,7 +132,7 @@ SCHEMAS: Final[dict[str, dict[str, Check]]] = {
     "stop": {"id": _count, "turn": _text, "reason": _one_of(["stopped", "gone"]), "force": _flag},
     "send": {"id": _count, "turn": _text, "message": _value},
     "watch": {"id": _count, "turn": _text, "after": _count},
-    "subscribe": {"id": _count, "after": _optional(_count)},
+    "subscribe": {"id": _count, "after": _optional(_count), "within": _optional(_seconds)},
     "list": {"id": _count, "key": _optional(_text), "owner": _optional(_text)},
     "inspect": {"id": _count},
     "more": {"id": _count},

@@ -19,6 +19,9 @@ from .handshake import GuardedStream, Identity
 PING_INTERVAL: Final = 5.0
 PING_TIMEOUT: Final = 5.0
 MAX_QUEUED_BYTES: Final = 64 << 20
+#: A request that can wait does so while this much is queued, for at most `ROOM_TIMEOUT`.
+CROWDED_BYTES: Final = 16 << 20
+ROOM_TIMEOUT: Final = 10.0
 MAX_MESSAGES_PER_SECOND: Final = 5000  # With a burst of two seconds' worth.
 BATCH_BYTES: Final = 32 << 10
 #: While a link is busy, bulk frames wait this long for company. Urgent ones never do.
@@ -67,6 +70,7 @@ class Link:
         self._lingering: trio.CancelScope | None = None
         self._idle = True
         self._went_idle = Changes()
+        self._drained = Changes()
         self._framer = FrameProtocol(client=socket.is_client, extensions=[])
         self._direct_at = 0.0
         self._life = trio.CancelScope()
@@ -97,6 +101,12 @@ class Link:
         if not whole:
             self.send(text if whole is None else '{"type":"padding"}')
 
+    async def wait_for_room(self) -> None:
+        """This is no checkpoint if there is room."""
+        if self.queued_bytes > CROWDED_BYTES:
+            with trio.move_on_after(ROOM_TIMEOUT):
+                await self._drained.until(lambda: self.queued_bytes <= CROWDED_BYTES or self.closed)
+
     def offer(self, source: Source) -> None:
         self._sources[source] = None
         self._idle = False
@@ -113,6 +123,7 @@ class Link:
             raise ProtocolError("the peer does not read fast enough")
         finally:
             self.closed = True
+            self._drained.notify()
             self._went_idle.notify()
             if self._goodbye is not None:  # It needs the connection until the peer answers.
                 await self._goodbye.wait()
@@ -160,6 +171,8 @@ class Link:
                 bulk_at = trio.current_time() + LINGER if caught_up and batch else 0.0
             if batch:
                 await self._socket.send_message(frames.message(batch))
+                if self.queued_bytes <= CROWDED_BYTES // 2:
+                    self._drained.notify()
                 if not pace.take(trio.current_time()):
                     await trio.sleep(0.001)
 

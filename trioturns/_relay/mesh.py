@@ -136,6 +136,8 @@ class Mesh:
             if len(text) > frames.MAX_MESSAGE_SIZE - 2 * BATCH_BYTES:
                 raise ProtocolError("a frame was too large to pass on")
             _put(self.links[to][-1], kind, text)
+        else:
+            self.news.tell(link)  # Its peer may not know yet that the node has gone.
 
     def _note_peers(self, link: Link, down: set[str], up: list[str]) -> None:
         link.introduced = True
