@@ -451,3 +451,32 @@ async def test_a_leftover_step_that_shields_nothing_is_cancelled_with_the_rest(n
     log, tasks = [], []
     await node.run_turn(run_in_asyncio, work)
     assert log == []
+
+
+@pytest.mark.parametrize("scope", [asyncio.timeout, anyio.fail_after])
+@pytest.mark.parametrize("wait_for", [asyncio.ensure_future, asyncio.gather])
+async def test_a_cancel_is_not_lost_in_a_task_that_ends_with_its_step(node, scope, wait_for):
+    async def save():
+        with trioturns.must_finish():
+            await asyncio.sleep(0.1)
+            log.append("saved")
+
+    async def between():
+        await wait_for(save())
+        log.append("went on")
+
+    async def body():
+        async with contextlib.AsyncExitStack() as stack:
+            task = asyncio.create_task(between())
+            for _ in range(3):  # Until the step has begun.
+                await asyncio.sleep(0)
+            if scope is asyncio.timeout:
+                await stack.enter_async_context(scope(0))
+            else:
+                stack.enter_context(scope(0))
+            await task
+
+    log = []
+    with pytest.raises(TimeoutError):
+        await node.run_turn(run_in_asyncio, body)
+    assert log == ["saved"]

@@ -20,6 +20,8 @@ from .asyncio_scopes import home_of, is_anyio_scope, source_of_cancel
 #: all the same, as for the children of its `asyncio.TaskGroup`, would spin.
 CUT_INTERVAL: Final = 0.1
 
+_PASSED_ON = contextvars.ContextVar("trioturns cancel passed on", default=False)
+
 
 @attrs.define(eq=False)
 class Shield:
@@ -55,7 +57,8 @@ class Task(asyncio.Task[Any]):
     def cancel_from(self, depth: int, msg: object = None) -> bool:
         if depth < self._shielded_depth():
             self._held[depth].append(msg)
-            return True
+            # This task may end before it lands. Told "no", a task that awaits it keeps its own.
+            return not _PASSED_ON.get()
         return self._send(msg)
 
     def cancel_again(self, caught: asyncio.CancelledError) -> None:
@@ -124,4 +127,6 @@ class Task(asyncio.Task[Any]):
 
     def _send(self, msg: object) -> bool:
         # asyncio passes it on to a task that this one awaits, for whose steps it is outer.
-        return contextvars.Context().run(super().cancel, msg)
+        context = contextvars.Context()
+        context.run(_PASSED_ON.set, True)
+        return context.run(super().cancel, msg)
