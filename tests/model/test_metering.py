@@ -17,6 +17,7 @@ import httpx
 import openai
 import pytest
 import trio
+import trio.testing
 
 import trioturns
 from tests.helpers import eventually, open_descriptors
@@ -145,6 +146,28 @@ async def test_finish_on_stop_finishes_a_stream_whoever_closes_it(node, loop, cl
         turn.stop()
         ending = await turn.wait()
     assert ([call.accuracy for call in ending.calls], ending.finalizer_failures) == (["exact"], ())
+
+
+async def test_finish_on_stop_finishes_a_stream_that_another_task_is_reading(node):
+    async def read(response):
+        async for _ in response.stream:
+            reading.set()
+
+    async def body():
+        request = {"model": "m", "messages": ASK, "stream": True}
+        request["stream_options"] = {"include_usage": True}
+        async with client.stream("POST", f"{url}/chat/completions", json=request) as response:
+            trioturns.current_turn().nursery.start_soon(read, response)
+            await trio.sleep_forever()
+
+    script, reading = ScriptedModel(Answer("one two", linger=0.3)), trio.Event()
+    async with script.serve() as url, http.client(finish_on_stop=True) as client:
+        turn = await node.start_turn(body)
+        await reading.wait()
+        await trio.testing.wait_all_tasks_blocked()
+        turn.stop()
+        ending = await turn.wait()
+    assert ([call.accuracy for call in ending.calls], ending.crash) == (["exact"], None)
 
 
 async def test_a_stream_begun_in_a_finalizer_after_the_stop_is_an_ordinary_one(node):

@@ -120,6 +120,7 @@ class _Body:
         self._stop = lowlevel.turn_signal()
         self._sent_before_stop = False
         self._finishing: anyio.Event | None = None
+        self._read_over: anyio.Event | None = None
 
     async def request(self, library: Any, request: Any, call: ModelRequest | None) -> Any:
         self._library = library
@@ -204,6 +205,8 @@ class _Body:
         finally:
             self._reading = False
             _quiet.OURS.reset(token)
+            if self._read_over is not None:
+                self._read_over.set()
         if chunk is None:
             self._whole = True
             await self.abort()
@@ -213,7 +216,7 @@ class _Body:
 
     async def _read_protected(self) -> bytes | None:
         """A cancelled read kills the connection, so a stop must not cancel one."""
-        if self._stop.stopped and _must_stop():
+        if self._finishing or (self._stop.stopped and _must_stop()):
             await self._finish()
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._read_ahead:
@@ -234,6 +237,9 @@ class _Body:
                 return await self._finishing.wait()
             self._finishing = anyio.Event()
             try:
+                if self._reading:  # Another task's read is under way, and is protected.
+                    self._read_over = anyio.Event()
+                    await self._read_over.wait()
                 while (chunk := await self._read()) is not None:
                     self._read_ahead.append(chunk)
             finally:
@@ -242,7 +248,7 @@ class _Body:
     async def aclose(self) -> None:
         # A protected step may close a call that it began after the stop, as at any other time.
         stopped = self._stop.stopped and (self._sent_before_stop or _must_stop())
-        if self._finish_on_stop and stopped and (self._finishing or not self._reading):
+        if self._finish_on_stop and stopped:
             await self._finish()
         await self.abort()
 
