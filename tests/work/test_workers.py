@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import types
 
 import pytest
@@ -109,3 +110,14 @@ async def test_a_call_outside_the_main_scripts_guard_starts_no_second_worker(mai
     main.__file__ = str(script(tmp_path, source))
     with pytest.raises(RuntimeError, match="calls run_in_process when it is imported"):
         await run_in_process(main.work)
+
+
+async def test_a_write_whose_request_crosses_the_stop_is_whole_or_not_begun(node, tmp_path):
+    body = bodies.write_in_a_step_not_worth_finishing
+    turn = await node.start_turn(run_in_process, body, tmp_path, grace=0.1)
+    await eventually((tmp_path / "ready").exists)
+    (tmp_path / "go").touch()
+    time.sleep(0.1)  # The loop is blocked, so the request waits in the socket.
+    await node.stop_turn(turn.id)
+    await turn.wait()
+    assert (tmp_path / "begun").exists() == (tmp_path / "whole").exists()

@@ -77,3 +77,14 @@ class SlowToPickle:
 def defer_slowly(path):
     trioturns.defer(os.mkdir, SlowToPickle(path))
     time.sleep(45)
+
+
+def write_in_a_step_not_worth_finishing(folder):
+    with trioturns.lowlevel.finish_if_stopped(lambda: False):
+        (folder / "ready").touch()
+        while not (folder / "go").exists():
+            time.sleep(0.005)
+        with trioturns.must_finish():
+            (folder / "begun").touch()
+            time.sleep(0.5)
+            (folder / "whole").touch()

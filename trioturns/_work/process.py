@@ -277,6 +277,7 @@ class _ProcessGuest(Guest):
         elif kind == "open_step":
             step = Step(region, args[0], cleanup=args[1])
             step.only_if = (lambda: True) if args[2] else None
+            step.nested &= args[3]  # The worker may yet waive the step around it.
             self.root.open_step(step)
             self._steps[number] = step
             step.overdue._listen(from_any_thread(lambda: self._tell("overdue", number)))

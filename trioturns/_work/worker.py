@@ -237,7 +237,7 @@ class _RemoteTurn(Root):
         if step.only_if is not None:
             step.only_if = functools.partial(self._worth_finishing, step, step.only_if)
         try:
-            args = step.timeout, step.cleanup, step.only_if is not None
+            args = step.timeout, step.cleanup, step.only_if is not None, step.nested
             self._steps[step] = self._request("open_step", args, step.parent, answer)
         finally:
             registered.set()
