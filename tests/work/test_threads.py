@@ -9,6 +9,7 @@ import trio
 import trioturns
 from tests.helpers import counts, eventually, nothing, reaches
 from trioturns import lowlevel, run_in_thread
+from trioturns._core import task
 
 
 def wait_for_stop(entered):
@@ -244,3 +245,35 @@ async def test_a_turn_on_a_threads_own_loop_is_no_child(node):
 
     inner = []
     assert await node.run_turn(run_in_thread, trio.run, on_another_loop, owner="ann") == [None]
+
+
+@pytest.mark.parametrize("spawner", ["a body that is over", "an on_end that ran out of time"])
+async def test_a_thread_of_the_applications_own_task_is_not_refused(nursery, monkeypatch, spawner):
+    def write():
+        with trioturns.must_finish():
+            log.append("written")
+
+    async def own_task():
+        await go.wait()
+        await trio.to_thread.run_sync(write)
+
+    async def body():
+        nursery.start_soon(own_task)
+        await node.start_turn(eventually, lambda: log)  # The turn lasts until the write.
+        trioturns.current_turn().nursery.start_soon(until_cancelled)
+
+    async def until_cancelled():
+        try:
+            await trio.sleep_forever()
+        finally:
+            go.set()
+
+    async def on_end(ending):
+        nursery.start_soon(own_task)
+        await until_cancelled()
+
+    log, go, in_hook = [], trio.Event(), "on_end" in spawner
+    monkeypatch.setattr(task, "ON_END_TIMEOUT", 0.01)
+    async with trioturns.open_node(on_end=on_end if in_hook else None) as node:
+        await node.run_turn(nothing if in_hook else body)
+    assert await eventually(lambda: log) == ["written"]

@@ -33,6 +33,10 @@ class Hook(Root):
     def overdue(self) -> StopSignal:
         return self._overdue
 
+    @property
+    def refusing(self) -> bool:
+        return self._overdue.stopped
+
     def time_up(self) -> None:
         self._overdue._fire(Reason.DEADLINE)
 

@@ -80,6 +80,11 @@ class Region:
     def closed(self) -> bool:
         return False
 
+    @property
+    def refusing(self) -> bool:
+        """Whether code that this region covers may be refused a step."""
+        return self.signal.stopped
+
     def check(self) -> None:
         """Raise `Stopped` if nothing new may begin here."""
         self.parent.check()
@@ -121,8 +126,8 @@ class Region:
         if self.thread is None:
             return True
         if self.thread != get_ident():
-            # Asking whose thread this is takes a trip to the loop, so only a stop does.
-            if not self.signal.stopped or (task := _task_behind_thread()) is None:
+            # Asking whose thread this is takes a trip to the loop, so only a refusal does.
+            if not self.refusing or (task := _task_behind_thread()) is None:
                 return True
         elif trio.lowlevel.in_trio_task():
             task = trio.lowlevel.current_task()

@@ -310,6 +310,10 @@ class Run(Root):
         if (reason := self.stop_reason()) is not None:
             raise Stopped(reason)
 
+    @property
+    def refusing(self) -> bool:
+        return self.signal.stopped or (self.body_over and self.nursery is not None)
+
     def open_step(self, step: Step) -> None:
         if self.body_over and self.nursery and not (step.cleanup or step.nested or step.only_if):
             step.parent.check()
