@@ -33,7 +33,14 @@ async def main():
             "one bare websocket message",
             percentile(theirs, 0.99),
         )
-        peers = {"SAQ polling at 1 ms": 100, "SAQ": 9, "Celery": 40, "DBOS polling at 10 ms": 9}
+        peers = {
+            "SAQ polling at 1 ms": 100,
+            "SAQ": 9,
+            "Celery": 40,
+            "Celery prefetching 64": 40,
+            "DBOS": 9,
+            "DBOS polling at 10 ms": 9,
+        }
         for peer, rounds in peers.items():
             async with open_pair(peer) as pair:
                 mine, theirs = map(statistics.median, await latencies(rounds, ours, pair))
