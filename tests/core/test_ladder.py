@@ -232,3 +232,22 @@ async def test_a_task_that_on_end_spawns_can_wait_for_the_turn(nursery, autojump
         turn = await node.start_turn(nothing)
         await trio.sleep(2)
     assert seen == ["completed"]
+
+
+@pytest.mark.parametrize(("steps", "abandoned"), [(10, False), (100, True)])
+async def test_work_that_an_overloaded_loop_holds_up_is_not_called_abandoned(
+    node, mock_clock, steps, abandoned
+):
+    async def body():
+        try:
+            await forever()
+        finally:
+            for _ in range(steps):
+                await trio.lowlevel.cancel_shielded_checkpoint()
+
+    turn = await begin(node, body)
+    turn.stop()
+    while turn.state != "ended":
+        mock_clock.jump(2)  # Each pass of the scheduler takes this long.
+        await trio.lowlevel.checkpoint()
+    assert (await turn.wait()).abandoned == abandoned

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 #: How long work has to end once it is cut, before it is reported as abandoned.
 LAST_CHANCE: Final = 0.25
+#: If the verdict's timer is this late, the loop is so busy that the work may have had no turn.
+#: It then gets its last chance again, this many times at most.
+LATE, MAX_REPRIEVES = 0.1, 20
 
 
 class Ladder:
@@ -21,12 +24,13 @@ class Ladder:
     way, and the grace starts again when the last one ends.
     """
 
-    __slots__ = ("_cut", "_due", "_run", "_timer", "grace")
+    __slots__ = ("_cut", "_due", "_reprieves", "_run", "_timer", "grace")
 
     def __init__(self, run: Run, grace: float) -> None:
         self._run = run
         self.grace = grace
         self._timer: Timer | None = None
+        self._reprieves = 0
         self.restart()
 
     def restart(self) -> None:
@@ -68,6 +72,9 @@ class Ladder:
         elif not self._cut:
             self._cut = True
             run.cancel()
+            self._wake_after(LAST_CHANCE)
+        elif -early > LATE and self._reprieves < MAX_REPRIEVES:
+            self._reprieves += 1
             self._wake_after(LAST_CHANCE)
         elif not run.children_winding_down:
             run.abandon()
