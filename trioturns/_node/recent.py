@@ -11,6 +11,7 @@ from .._core.loop import Loop
 
 KEEP_SECONDS: Final = 60.0
 KEEP_TURNS: Final = 100_000
+_PLAIN: Final = {status: status.value for status in Status}
 
 
 class Ended(NamedTuple):
@@ -29,7 +30,7 @@ class RecentTurns:
         self._sweep_due = False
 
     def add(self, ending: Ending[Any]) -> None:
-        status = str.__str__(ending.status)
+        status = _PLAIN[ending.status]
         self._turns[ending.turn_id] = self._loop.now(), status, ending.owner, ending.partial
         if len(self._turns) > KEEP_TURNS:
             self._turns.popitem(last=False)
