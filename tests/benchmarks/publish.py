@@ -34,7 +34,10 @@ def main():
     from matplotlib.figure import Figure
 
     def table(match):
-        return match[1] + HEADER + "".join(result.row() + "\n" for result in results(match[2]))
+        found = results(match[2])
+        if match[2] == "breadth":
+            found.sort(key=lambda result: -result.ratio)
+        return match[1] + HEADER + "".join(result.row() + "\n" for result in found)
 
     page = ROOT / "docs" / "benchmarks.md"
     page.write_text(re.sub(r"(<!-- (\w+) -->\n\n)(?:\|.*\n)+", table, page.read_text()))
