@@ -1,6 +1,7 @@
 import importlib
 import json
 import pathlib
+import subprocess
 import sys
 
 import attrs
@@ -14,14 +15,15 @@ GROUPS = ["core", "work", "stores", "remote", "models", "workload", "breadth"]
 def main(groups):
     if unknown := set(groups) - set(GROUPS):
         sys.exit(f"no such group: {', '.join(unknown)}. The groups are {', '.join(GROUPS)}.")
+    if len(groups) > 1:  # The heap that one group leaves would slow the next.
+        for group in groups:
+            subprocess.run([sys.executable, "-m", __package__, group], check=True)
+        return
+    [group] = groups
+    print(f"\n{group}\n\n| measure | trioturns | beside | ratio | target |\n|---|---|---|---|---|")
+    trio.run(importlib.import_module(f"{__package__}.{group}").main)
     (out := pathlib.Path("build/benchmarks")).mkdir(parents=True, exist_ok=True)
-    for group in groups:
-        print(
-            f"\n{group}\n\n| measure | trioturns | beside | ratio | target |\n|---|---|---|---|---|"
-        )
-        RESULTS.clear()
-        trio.run(importlib.import_module(f"{__package__}.{group}").main)
-        (out / f"{group}.json").write_text(json.dumps(list(map(attrs.asdict, RESULTS)), indent=1))
+    (out / f"{group}.json").write_text(json.dumps(list(map(attrs.asdict, RESULTS)), indent=1))
 
 
 if __name__ == "__main__":
