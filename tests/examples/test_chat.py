@@ -278,6 +278,8 @@ def test_a_restart_drains_and_the_page_misses_nothing(page, tmp_path):
         page.evaluate("window.followed = document.querySelector('.live')")
         server.process.send_signal(signal.SIGHUP)
         expect(stored(page)).to_have_text(["You: Hello", whole_answer("Hello")])
-        assert whole_answer("Hello").match("Assistant: " + page.evaluate("followed.textContent"))
+        # A stream that is cut near its end may find its worker gone, and give way to the store.
+        followed = "Assistant: " + page.evaluate("followed.textContent")
+        assert "You said" in followed and stored(page).last.text_content().startswith(followed)
         assert [server.process.stdout.readline()[:6] for _ in range(2)] == ["Worker"] * 2
     assert not any(map(alive, server.workers))
