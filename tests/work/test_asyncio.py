@@ -15,6 +15,7 @@ import trio
 
 import trioturns
 from trioturns import git, http, lowlevel, run_in_asyncio
+from trioturns._work.asyncio_guest import AsyncioGuest
 from trioturns.testing import Answer, ScriptedModel
 
 
@@ -480,3 +481,22 @@ async def test_a_cancel_is_not_lost_in_a_task_that_ends_with_its_step(node, scop
     with pytest.raises(TimeoutError):
         await node.run_turn(run_in_asyncio, body)
     assert log == ["saved"]
+
+
+async def test_a_stop_that_comes_as_a_step_is_entered_lets_it_finish(node, monkeypatch):
+    def late_shield(guest, step):
+        turn.stop()
+        while not guest.cancelled:
+            time.sleep(0.001)
+        time.sleep(0.02)  # The cancel is now first in the loop's queue.
+        return shield(guest, step)
+
+    async def body():
+        with lowlevel.finish_if_stopped():
+            await asyncio.sleep(0.01)
+            log.append("finished")
+
+    log, shield = [], AsyncioGuest.shield
+    monkeypatch.setattr(AsyncioGuest, "shield", late_shield)
+    turn = await node.start_turn(run_in_asyncio, body)
+    assert ((await turn.wait()).status, log) == ("stopped", ["finished"])

@@ -97,11 +97,14 @@ class AsyncioGuest(Guest):
         shield = Shield(step, anyio.CancelScope(shield=step.only_if is None))
 
         def raise_shield() -> None:
+            if not _on(self._asyncio):
+                return self._soon(raise_shield)
+            # At once if the stop has come already, since its cancel may be next in the queue.
             shield.scope.shield = step.wants_shield()
 
         with (
             task.shielded(shield),
-            step.signal.on_stop(lambda: self._soon(raise_shield)),
+            step.signal.on_stop(raise_shield),
             step.overdue.on_stop(lambda: self._soon(lambda: task.cut(shield))),
         ):
             yield shield
