@@ -80,6 +80,7 @@ async def test_a_suspended_template_is_woken():
 OBSTACLES = {
     "an unknown call": "t._CLONE = {}",
     "a refused call": "t._CLONE = {os.uname().machine: 100000}",
+    "an ignored flag": "t._CLONE_PARENT = 0",
     "a cached pid": "os.confstr = lambda name: 'glibc 2.17'",
 }
 

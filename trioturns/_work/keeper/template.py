@@ -9,7 +9,8 @@ a keeper that was started anew. Nothing depends on the template once the copy ex
 
 Python has no name for that call, so it goes through ``syscall``. What this skips, the fork
 handlers of C and of Python, is for programs with threads, and a template has none. Where the call
-is unknown, unsafe or refused the template exits, and the application starts each keeper anew.
+is unknown, unsafe or refused the template exits, and the application starts each keeper anew. So it
+does where the call succeeds and the flag is ignored, as under gVisor.
 
 An order is one byte, with the new keeper's socket attached. It is the copy that answers, there.
 """
@@ -37,6 +38,14 @@ def _caches_pid() -> bool:
     return False
 
 
+def _reap_if_ours(copy: int) -> bool:
+    """Wait for a copy that has become our own child, and tell whether it had."""
+    with ignoring(ChildProcessError):
+        os.waitpid(copy, 0)
+        return True
+    return False
+
+
 def make_copies(fd: int, application_pid: int) -> None:
     """Obey the orders on ``fd``. This returns only in a copy, where ``fd`` is its own socket."""
     number = _CLONE.get(os.uname().machine)
@@ -57,11 +66,13 @@ def make_copies(fd: int, application_pid: int) -> None:
             sys.exit()
         pid = libc.syscall(number, _CLONE_PARENT | signal.SIGCHLD, None, None, None, None)
         if pid == 0:
+            if os.getppid() != application_pid:
+                os._exit(0)
             os.dup2(attached[0], orders.detach(), inheritable=False)
             os.close(attached[0])
             application.close()
             os.setsid()
             return
-        if pid < 0:
+        if pid < 0 or _reap_if_ours(pid):
             sys.exit()
         os.close(attached[0])
