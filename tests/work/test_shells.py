@@ -396,3 +396,11 @@ async def test_a_listener_that_would_wait_for_its_own_shell_is_refused(host):
 
     shell = host.node.shell("chat")
     assert await host.run(body) == "b\n"
+
+
+async def test_an_environment_from_an_ssh_login_does_not_have_bash_read_bashrc(node, tmp_path):
+    (tmp_path / ".bashrc").write_text("echo welcome; export A=reset\n")
+    login = {"HOME": str(tmp_path), "SSH_CLIENT": "127.0.0.1 50000 22", "SHLVL": "1"}
+    shell = node.shell("chat", env=login)
+    await shell.run("export A=kept")
+    assert await printed(shell, "echo $A") == "kept\n"

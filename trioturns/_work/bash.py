@@ -61,9 +61,11 @@ def find_bash() -> bytes:
 
 
 def make_argv(bash: bytes, stand_in: StandIn | None) -> list[bytes]:
+    # Some builds read ~/.bashrc even for -c, if they find SSH_CLIENT and no SHLVL.
+    start = [bash, b"--norc", b"-c"]
     if stand_in is None:
-        return [bash, b"-c", _RUN, b"bash"]
-    return [bash, b"-c", _DELETE_DIRECTORIES + _RUN, b"bash", *stand_in.folders]
+        return [*start, _RUN, b"bash"]
+    return [*start, _DELETE_DIRECTORIES + _RUN, b"bash", *stand_in.folders]
 
 
 @contextlib.contextmanager
