@@ -269,6 +269,20 @@ async def test_a_daemon_that_proc_hides_goes_down_the_ladder(tmp_path):
     assert done.stdout == b"terminated 1\n"
 
 
+def test_hidden_children_are_looked_for_when_the_tree_has_used_up_the_processes(
+    sleeper, monkeypatch
+):
+    def fork():
+        raise BlockingIOError
+
+    monkeypatch.setattr(os, "fork", fork)
+    monkeypatch.setattr(processes, "read_process", lambda pid: None)
+    monkeypatch.setattr(processes, "has_live_child", lambda kind, pid: pid == sleeper.pid)
+    assert processes.hidden_children(sleeper.pid, everywhere=False) == []
+    [found] = processes.hidden_children(sleeper.pid, everywhere=True)
+    assert found.pid == sleeper.pid
+
+
 def test_a_child_is_found_by_its_pid_alone_even_after_pids_wrap(sleeper, monkeypatch):
     monkeypatch.setattr(processes, "read_process", lambda pid: None)
     pid_max = int(pathlib.Path("/proc/sys/kernel/pid_max").read_text())

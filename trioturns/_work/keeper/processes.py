@@ -98,14 +98,13 @@ def hidden_children(oldest: int, everywhere: bool) -> list[Process]:
     Only ``waitid`` still tells of them, for one pid at a time. So this asks about each pid
     that has been given out since ``oldest``, or with ``everywhere`` about every one.
     """
-    if (newest := os.fork()) == 0:
-        os._exit(0)
-    os.waitpid(newest, 0)
     end = 1 << 22  # The most that Linux allows.
     with ignoring(OSError), open("/proc/sys/kernel/pid_max", "rb") as setting:
         end = int(setting.read())
     if everywhere:
         spans = [range(1, end)]
+    elif (newest := _new_pid()) is None:  # A later look has room, or else is everywhere.
+        spans = []
     elif oldest < newest:
         spans = [range(oldest, newest)]
     else:
@@ -116,6 +115,17 @@ def hidden_children(oldest: int, everywhere: bool) -> list[Process]:
         for pid in span
         if has_live_child(os.P_PID, pid) and read_process(pid) is None
     ]
+
+
+def _new_pid() -> int | None:
+    """Have the system give out a pid. It can't while the tree uses up the limit on processes."""
+    try:
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+    except OSError:
+        return None
+    os.waitpid(pid, 0)
+    return pid
 
 
 def has_live_child(kind: int, pid: int) -> bool:
