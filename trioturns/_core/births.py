@@ -6,6 +6,10 @@ node to close removes them. On trio an instrument does the same.
 
 A third wrapper keeps the loop from reporting a task that ended with `Stopped`. Like a cancellation
 that is no crash, and a framework that has just cancelled its tasks does not ask how they ended.
+
+A fourth is for anyio. If the loop has the eager task factory, anyio's groups go past
+``create_task``, and call the constructor that the factory holds. So in a turn ``get_task_factory``
+gives an eager factory whose constructor notes the birth.
 """
 
 from __future__ import annotations
@@ -15,6 +19,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -104,11 +109,13 @@ class _AsyncioBirths:
         self.users = 0
         self._loop = loop
         self._create_task: Callable[..., asyncio.Task[Any]] = loop.create_task
+        self._get_task_factory = loop.get_task_factory
         self._run_in_executor: Callable[..., asyncio.Future[Any]] = loop.run_in_executor
         self._report = loop.call_exception_handler
         self._ours = {
             "call_exception_handler": self.call_exception_handler,
             "create_task": self.create_task,
+            "get_task_factory": self.get_task_factory,
             "run_in_executor": self.run_in_executor,
             "trioturns_births": self,
         }
@@ -128,23 +135,15 @@ class _AsyncioBirths:
             self._report(context)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        context: contextvars.Context | None = options.get("context")
-        region = REGION.get() if context is None else context.get(REGION, OUTSIDE)
-        if region is OUTSIDE:
-            return self._create_task(coro, **options)
-        born: list[BornTask] = []
-        if context is not None:
-            with contextlib.suppress(RuntimeError):  # It is in use.
-                context.run(_ASYNCIO_TASK.set, born)
-        token = _ASYNCIO_TASK.set(born)
-        try:
-            task = self._create_task(maybe_followed(coro, region), **options)
-        finally:
-            _ASYNCIO_TASK.reset(token)
-        born.append(BornTask(task))
-        region.note_task(task)
-        make_shieldable(task)
-        return task
+        return _make_task(self._create_task, coro, **options)
+
+    def get_task_factory(self) -> object:
+        factory = self._get_task_factory()
+        in_turn = REGION.get() is not OUTSIDE
+        if sys.version_info >= (3, 12) and in_turn and factory is asyncio.eager_task_factory:
+            constructor: Any = functools.partial(_make_task, asyncio.Task)
+            return asyncio.create_eager_task_factory(constructor)
+        return factory
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
         if (region := REGION.get()) is OUTSIDE or not callable(func):
@@ -159,6 +158,28 @@ class _AsyncioBirths:
         future.add_done_callback(lambda _: done.cancel())  # This does nothing once it has begun.
         region.note_thread(done)
         return future
+
+
+def _make_task(
+    create: Callable[..., asyncio.Task[Any]], coro: Any, **options: Any
+) -> asyncio.Task[Any]:
+    context: contextvars.Context | None = options.get("context")
+    region = REGION.get() if context is None else context.get(REGION, OUTSIDE)
+    if region is OUTSIDE:
+        return create(coro, **options)
+    born: list[BornTask] = []
+    if context is not None:
+        with contextlib.suppress(RuntimeError):  # It is in use.
+            context.run(_ASYNCIO_TASK.set, born)
+    token = _ASYNCIO_TASK.set(born)
+    try:
+        task = create(maybe_followed(coro, region), **options)
+    finally:
+        _ASYNCIO_TASK.reset(token)
+    born.append(BornTask(task))
+    region.note_task(task)
+    make_shieldable(task)
+    return task
 
 
 def _shares_objects(executor: object) -> bool:
