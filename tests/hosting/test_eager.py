@@ -43,3 +43,18 @@ async def test_the_tasks_of_an_anyio_group_are_the_turns(eager_node, in_group, i
 
     assert (await begin(eager_node, body)).state == state
     assert asyncio.get_running_loop().get_task_factory() is asyncio.eager_task_factory
+
+
+async def test_a_cancel_method_that_the_bodys_first_line_kept_waits_for_a_step(
+    eager_node, autojump_clock
+):
+    async def body():
+        asyncio.get_running_loop().call_later(1, asyncio.current_task().cancel)
+        with trioturns.must_finish():
+            await asyncio.sleep(2)
+            log.append("written")
+        await forever()
+
+    log = []
+    turn = await eager_node.start_turn(body)
+    assert ((await turn.wait()).status, log) == ("stopped", ["written"])

@@ -3,7 +3,8 @@
 asyncio has no shield for a block. But everything that cancels a task calls its ``cancel`` method,
 so while a task is in a step, `_Guard` stands in for that method on the instance. Code may also
 have kept the bound method from earlier, as in ``call_later(5, task.cancel)``. So a task that is
-born in a turn gets a `_Cancel` in that method's place at once, which looks for a guard each time.
+born in a turn gets a `_Cancel` in that method's place, which looks for a guard each time. It gets
+that before ``create_task`` returns, which for an eager task is after its first lines have run.
 
 A step must keep out the cancels from outside it, and let in its own, such as httpx's timeouts.
 asyncio does not say where a cancel comes from. But a timer or a done callback runs in the context

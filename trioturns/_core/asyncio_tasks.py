@@ -27,7 +27,7 @@ import sniffio
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .asyncio_shield import call_soon, cancel_from_outside, shield_whole_task
+from .asyncio_shield import call_soon, cancel_from_outside, make_shieldable, shield_whole_task
 from .latch import Latch
 from .lifecycle import Reason
 from .loop import from_any_thread
@@ -151,6 +151,7 @@ class _Call:
         task = asyncio.current_task()
         assert task is not None
         _AWAITED.set(weakref.ref(task))
+        make_shieldable(task)  # An eager task gets here before `births.py` has seen it.
         sniffio.current_async_library_cvar.set(None)  # anyio.run may have left "trio" there.
         try:
             with shield_whole_task(task) if self._is_cleanup else _UNSHIELDED as self._cut:
