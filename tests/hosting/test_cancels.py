@@ -174,3 +174,21 @@ async def test_a_cancel_at_any_round_of_a_call_lands_just_once(autojump_clock, c
             assert task.cancelled() if sender == "asyncio" else task.result() is None
             if too_late:
                 break
+
+
+@pytest.mark.parametrize("wait", [asyncio.ensure_future, asyncio.gather])
+async def test_a_write_that_fails_behind_a_stop_is_logged_though_its_waiter_is_cancelled(
+    node, autojump_clock, caplog, wait
+):
+    async def write():
+        with trioturns.must_finish():
+            await asyncio.sleep(1)
+            raise KeyError("secret")
+
+    async def body():
+        await wait(write())
+
+    turn = await begin(node, body)
+    turn.stop()
+    assert (await turn.wait()).status == "stopped"
+    assert "KeyError at test_cancels.py" in caplog.text and "secret" not in caplog.text

@@ -29,6 +29,8 @@ from typing import Any, Final
 import anyio
 import attrs
 
+from .crashes import LOGGER, describe, without
+from .latch import Stopped
 from .step import Step
 
 #: The pause between the cancels of an overdue step. With none, a task that has to wait
@@ -87,6 +89,7 @@ class _Guard:
         self._shields: list[Shield] = []
         #: For each depth, the messages of the cancels that have yet to be sent.
         self._held: list[list[object]] = [[]]
+        self._has_refused = False
         self._cancel = functools.partial(type(task).cancel, task)
         self._cancelling, self._uncancel = task.cancelling, task.uncancel
         make_shieldable(task).guard = self
@@ -165,6 +168,7 @@ class _Guard:
         if depth >= self._shielded_depth():
             return self._cancel(msg)
         self._held[depth].append(msg)
+        self._has_refused = True
         # The task may end before this lands. Told "no", a task that awaits it keeps the cancel.
         return False
 
@@ -177,10 +181,18 @@ class _Guard:
         return [messages for messages in self._held[self._shielded_depth() :] if messages]
 
     def _send_due(self) -> None:
+        if self._has_refused and self._task.done() and self._due():
+            self._log_crash()
         for messages in self._due():
             while messages:
                 self._cancel(messages.pop())
         self._step_aside()
+
+    def _log_crash(self) -> None:
+        """Nobody else may: a waiter that has kept its cancel gets that in place of the error."""
+        error = None if self._task.cancelled() else self._task.exception()
+        if error is not None and (crash := without(error, (Stopped,))) is not None:
+            LOGGER.error("a task crashed while its cancel was held back: %s", describe(crash))
 
     def _step_aside(self) -> None:
         cancel = make_shieldable(self._task)
