@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import socket
 import sys
 import threading
 
@@ -572,3 +573,33 @@ async def test_a_tasks_repr_shows_no_content_and_a_broken_factory_fails_one_turn
             await node.run_turn(nothing)
     finally:
         loop.set_task_factory(None)
+
+
+@pytest.mark.parametrize("opened_in_turn", [False, True])
+async def test_a_turn_that_resumes_reading_does_not_take_the_connection_over(node, opened_in_turn):
+    """uvicorn resumes for whoever reads a long request, and starts the next in `data_received`."""
+
+    class Server(asyncio.Protocol):
+        def data_received(self, data):
+            request.set_result(asyncio.create_task(whose()))
+
+    async def whose():
+        with contextlib.suppress(RuntimeError):
+            return trioturns.current_turn().id
+
+    async def connect():
+        transport, _ = await loop.connect_accepted_socket(Server, ours)
+        transport.pause_reading()
+        return transport
+
+    async def body(transport):
+        with contextlib.closing(transport or await connect()) as transport:
+            transport.resume_reading()
+            theirs.send(b"the next request")
+            return await (await request)
+
+    loop = asyncio.get_running_loop()
+    request, (ours, theirs) = loop.create_future(), socket.socketpair()
+    with theirs:
+        turn = await node.start_turn(body, None if opened_in_turn else await connect())
+        assert (await turn.wait()).unwrap() == (turn.id if opened_in_turn else None)

@@ -10,6 +10,10 @@ that is no crash, and a framework that has just cancelled its tasks does not ask
 A fourth is for anyio. If the loop has the eager task factory, anyio's groups go past
 ``create_task``, and call the constructor that the factory holds. So in a turn ``get_task_factory``
 gives an eager factory whose constructor notes the birth.
+
+The last keeps a connection with the region that opened it, as uvloop does by itself. asyncio's loop
+calls a protocol in the context of whoever last resumed its reading. So once a turn had read a long
+request, the server's next requests on that connection would be born in that turn.
 """
 
 from __future__ import annotations
@@ -119,6 +123,9 @@ class _AsyncioBirths:
             "run_in_executor": self.run_in_executor,
             "trioturns_births": self,
         }
+        self._add_reader: Any = getattr(loop, "_add_reader", None)
+        if self._add_reader is not None:
+            self._ours["_add_reader"] = self.add_reader
         self._theirs = {name: vars(loop)[name] for name in self._ours if name in vars(loop)}
         vars(loop).update(self._ours)
 
@@ -129,6 +136,18 @@ class _AsyncioBirths:
                 del attributes[name]
                 if name in self._theirs:
                     attributes[name] = self._theirs[name]
+
+    def add_reader(self, descriptor: object, callback: object, *args: object) -> object:
+        region = REGION.get()
+        if isinstance(transport := getattr(callback, "__self__", None), asyncio.ReadTransport):
+            # Reading begins in a callback, so one first seen in a task is older than the node.
+            first = OUTSIDE if asyncio_task() else region
+            region = getattr(transport, "__dict__", {}).setdefault("trioturns_region", first)
+        token = REGION.set(region)
+        try:
+            return self._add_reader(descriptor, callback, *args)
+        finally:
+            REGION.reset(token)
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if (error := context.get("exception")) is None or without(error, (Stopped,)) is not None:
