@@ -119,3 +119,14 @@ async def test_on_end_cannot_spend_past_the_budget(tmp_path):
     ) as node:
         await node.run_turn(spend, 4, 4, owner="ann")
         assert (refused, (await node.usage(owner="ann")).cost) == (["completed"], 8)
+
+
+async def test_costs_that_add_up_to_more_than_a_bigint_of_millionths_are_stored(store):
+    async def body():
+        for _ in range(10):
+            await spend(1, 950_000_000_000)
+
+    async with open_node(store=store, prices=PRICES) as node:
+        await node.run_turn(body, keys=["k"])
+        costs = [record.cost for record in await node.history(key="k")]
+        assert costs == [(await node.usage()).cost] == [9_500_000_000_000]

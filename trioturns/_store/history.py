@@ -28,7 +28,7 @@ OWNER_PREFIX: Final = 100
 #: The story of a dead node's turn has no times but its end, so the row's own are kept.
 END_TURNS: Final = Operation(
     """id text, status text, reason text, crash text, timeline text, registered_at float8,
-    started_at float8, ended_at float8, keep_for float8, micros bigint, femtos bigint,
+    started_at float8, ended_at float8, keep_for float8, micros numeric, femtos bigint,
     input_tokens bigint, output_tokens bigint, accuracy text""",
     """INSERT INTO trioturns_endings
     SELECT width, minute * 60 / width * width, status, $me, sum(turns), $now + width + max(keep_for)

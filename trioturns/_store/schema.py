@@ -119,7 +119,7 @@ ALTER TABLE trioturns_turns ADD COLUMN started_at double precision;
 ALTER TABLE trioturns_turns ADD COLUMN timeline text;
 ALTER TABLE trioturns_turns ADD COLUMN reason text;
 ALTER TABLE trioturns_turns ADD COLUMN crash text;
-ALTER TABLE trioturns_turns ADD COLUMN micros bigint;
+ALTER TABLE trioturns_turns ADD COLUMN micros numeric;
 ALTER TABLE trioturns_turns ADD COLUMN femtos bigint;
 ALTER TABLE trioturns_turns ADD COLUMN input_tokens bigint;
 ALTER TABLE trioturns_turns ADD COLUMN output_tokens bigint;
@@ -184,12 +184,12 @@ ALTER TABLE trioturns_calls DROP COLUMN settled;
 CREATE INDEX trioturns_calls_open ON trioturns_calls (open_on) WHERE open_on IS NOT NULL;
 
 -- `part` is empty, but for calls with no owner. Those go in a part for each node, so that
--- they share no row. Counts of turns have no model.
+-- they share no row. Counts of turns have no model. A sum of micros can outgrow a bigint.
 CREATE TABLE trioturns_totals (
     owner text NOT NULL, day_number bigint NOT NULL, model text NOT NULL,
     accuracy text NOT NULL, part text NOT NULL,
     calls bigint NOT NULL, input_tokens bigint NOT NULL, output_tokens bigint NOT NULL,
-    cached_tokens bigint NOT NULL, micros bigint NOT NULL, femtos bigint NOT NULL,
+    cached_tokens bigint NOT NULL, micros numeric NOT NULL, femtos bigint NOT NULL,
     unpriced bigint NOT NULL, turns bigint NOT NULL,
     PRIMARY KEY (owner, day_number, model, accuracy, part)
 );
