@@ -130,7 +130,8 @@ class Pipe:
 
     async def _interleave(self, transaction):
         run = self._database.run
-        run("BEGIN; SET LOCAL lock_timeout = 1")
+        run("BEGIN")
+        run("SET LOCAL lock_timeout = 1")
         try:
             for number in sorted(map(procedure.lock_number, transaction.locks)):
                 lock = f"SELECT pg_try_advisory_xact_lock({procedure.LOCK_SPACE}, {number}) AS got"

@@ -235,3 +235,14 @@ async def test_a_commit_that_stopped_waiting_for_its_standby_does_not_count():
                         await trio.sleep(0.1)
             wait_for("")
             await start_when_possible(node, nothing)
+
+
+async def test_the_history_can_be_paged_where_the_server_rounds_floats(postgres):
+    url = postgres.new_database()
+    query(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET extra_float_digits = 0")
+    async with open_node(store=url) as node:
+        await node.run_turn(nothing)
+        await node.usage()
+        query(url, "UPDATE trioturns_turns SET ended_at = 1700000000.123456")  # It rounds up.
+        [last] = await node.history()
+        assert await node.history(until=last.ended_at) == []

@@ -143,12 +143,13 @@ class Postgres(Database):
     def run(self, statement: str, *parameters: object) -> list[Row]:
         numbers = itertools.count(1)
         text = re.sub(r"\?", lambda _: f"${next(numbers)}", self.translate(statement))
-        with _as_faults():
-            cursor = self._cursor.execute(text.encode(), parameters or None)
+        with _as_faults():  # In text, `extra_float_digits` may round the time that a page ends at.
+            cursor = self._cursor.execute(text.encode(), parameters or None, binary=True)
             return cursor.fetchall() if cursor.rownumber is not None else []
 
     def run_script(self, script: str) -> None:
-        self.run(script)
+        with _as_faults():
+            self._cursor.execute(self.translate(script).encode())
 
     def has_table(self, name: str) -> bool:
         # Unlike to_regclass, this sees a table that was made while we waited for a lock.
