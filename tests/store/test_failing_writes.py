@@ -1,6 +1,7 @@
 """One kind of write fails every time, while the database takes all others."""
 
 import contextlib
+import random
 
 import pytest
 import trio
@@ -167,6 +168,8 @@ async def test_a_lanes_older_limit_never_overwrites_a_newer_one(store):
         ("sqlite", "check_violation"),
         ("postgres", "check_violation"),
         ("postgres", "string_data_right_truncation"),  # As from an audit table's short column.
+        ("postgres", "program_limit_exceeded"),  # As from an index of that table.
+        ("postgres", "untranslatable_character"),
     ],
     indirect=["store"],
 )
@@ -200,3 +203,11 @@ async def test_a_question_that_the_database_cannot_hold_fails_its_asker(postgres
     url = postgres.new_database("ENCODING 'LATIN1' TEMPLATE template0")
     async with open_node(store=url) as node:
         await node.run_turn(body)
+
+
+async def test_names_that_are_too_long_for_an_index_fail_their_caller(postgres):
+    codes = random.Random(0).sample(range(0x20000, 0x2A000), 1024)  # So that they don't compress.
+    owner, model = "".join(map(chr, codes[:512])), "".join(map(chr, codes[512:]))
+    async with open_node(store=postgres.new_database()) as node:
+        with pytest.raises(ValueError, match="ProgramLimitExceeded"):
+            await node.run_turn(call_a_model, model, owner=owner)

@@ -78,7 +78,7 @@ def without_driver_options(address: str) -> str:
     return f"{address}?{'&'.join(options)}" if options else address
 
 
-def _fault(code: str | None, name: str, message: str) -> StoreFault:
+def _fault(code: str | None, name: str, message: str, *, our_value: bool = True) -> StoreFault:
     """Sort an error by its SQLSTATE. ``name`` is that of psycopg's class for it."""
     if code == procedure.OUT_OF_STEP:
         return OutOfStep("it has lost this node's last write")
@@ -86,7 +86,7 @@ def _fault(code: str | None, name: str, message: str) -> StoreFault:
         return Locked(name)
     # Text that the encoding lacks, or that is too long for an index. Our numbers are all checked,
     # so any other error about data is from an application's trigger, which can be mended.
-    if code in ("22P05", "22021", "54000"):
+    if our_value and code in ("22P05", "22021", "54000"):
         return Rejected(name)
     if code == "08P01":  # PgBouncer gives its own errors the code of a ProtocolViolation.
         name = "the connection was ended, perhaps by a pooler that can't reach the server"
@@ -280,4 +280,9 @@ def _answers(result: PGresult) -> Answers:
         name = psycopg.errors.lookup(code).__name__
     except KeyError:
         name = "DatabaseError"
-    raise _fault(code, name, result.get_error_message())
+    # A trigger can raise the same codes as a bad value of ours. But ours fails before the
+    # procedure begins, or else in an index of one of our tables.
+    stack = result.error_field(DiagnosticField.CONTEXT) or b""
+    table = result.error_field(DiagnosticField.TABLE_NAME) or b""
+    our_value = _procedure().name.encode() not in stack or table.startswith(b"trioturns_")
+    raise _fault(code, name, result.get_error_message(), our_value=our_value)
