@@ -11,7 +11,6 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import re
 import socket
 from collections.abc import Iterator, Mapping
@@ -137,7 +136,7 @@ class Postgres(Database):
             conninfo = psycopg.conninfo.make_conninfo("", **settings | {"client_encoding": "UTF8"})
             self._connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
         # libpq closes its own descriptor when it likes, which nobody may do to one in use.
-        self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
+        self._socket = socket.socket(fileno=socket.dup(self._connection.fileno()))
         self._cursor = psycopg.RawCursor(self._connection, row_factory=psycopg.rows.dict_row)
 
     def run(self, statement: str, *parameters: object) -> list[Row]:
