@@ -4,16 +4,15 @@ On asyncio, two methods of the loop are wrapped on the instance, which leaves th
 factory and executor as they are. Outside a turn the wrappers only pass the call on, and the last
 node to close removes them. On trio an instrument does the same.
 
-A third wrapper keeps the loop from reporting a task that ended with `Stopped`. Like a cancellation
-that is no crash, and a framework that has just cancelled its tasks does not ask how they ended.
+Three more methods are wrapped in the same way:
 
-A fourth is for anyio. If the loop has the eager task factory, anyio's groups go past
-``create_task``, and call the constructor that the factory holds. So in a turn ``get_task_factory``
-gives an eager factory whose constructor notes the birth.
-
-The last keeps a connection with the region that opened it, as uvloop does by itself. asyncio's loop
-calls a protocol in the context of whoever last resumed its reading. So once a turn had read a long
-request, the server's next requests on that connection would be born in that turn.
+- ``get_task_factory``. With the eager factory, anyio's groups go past ``create_task``, and call the
+  constructor that the factory holds. So a turn is given one whose constructor notes the birth.
+- ``_add_reader``, to keep a connection with the region that opened it, as uvloop does by itself.
+  asyncio calls a protocol in the context of whoever last resumed its reading. So once a turn had
+  read a long request, the server's next requests on that connection would be born in that turn.
+- ``call_exception_handler``, so that a task that ended with `Stopped` is not reported. That is no
+  crash, and a framework that has just cancelled its tasks does not ask how they ended.
 """
 
 from __future__ import annotations
