@@ -172,6 +172,13 @@ MUTANTS = [
         "if True:",
     ),
     Mutant(
+        25,
+        "hosting/test_tasks.py::test_a_turn_that_resumes_reading_does_not_take_the_connection_over",
+        "_core/births.py",
+        '            self._ours["_add_reader"] = self.add_reader\n',
+        "            pass\n",
+    ),
+    Mutant(
         26,
         "hosting/test_tasks.py::test_an_executor_thread_is_the_turns",
         "_core/births.py",
