@@ -192,3 +192,44 @@ async def test_a_write_that_fails_behind_a_stop_is_logged_though_its_waiter_is_c
     turn.stop()
     assert (await turn.wait()).status == "stopped"
     assert "KeyError at test_cancels.py" in caplog.text and "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("how", ["await", "timer", "group", "waiter"])
+async def test_a_write_that_fails_behind_a_cancel_is_reported_just_once(
+    node, autojump_clock, caplog, how
+):
+    async def write():
+        with trioturns.must_finish():
+            await asyncio.sleep(2)
+            raise KeyError
+
+    async def wait(task):
+        await task
+
+    async def fail():
+        await asyncio.sleep(1)
+        raise ValueError
+
+    async def body():
+        try:
+            if how == "group":
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(write())
+                    tasks.create_task(fail())
+            task = asyncio.create_task(
+                wait(asyncio.create_task(write())) if how == "waiter" else write()
+            )
+            await asyncio.sleep(1)
+            if how == "timer":
+                asyncio.get_running_loop().call_later(0.5, task.cancel)
+            else:
+                task.cancel()
+            await task
+        except* KeyError:
+            caught.append(True)
+        except* (ValueError, asyncio.CancelledError):
+            pass
+
+    caught = []
+    await node.run_turn(body)
+    assert (len(caught), caplog.text.count("KeyError")) == ((0, 1) if how == "waiter" else (1, 0))

@@ -68,10 +68,12 @@ class _Cancel:
         self._task = weakref.ref(task)
         self.guard: _Guard | None = None
 
-    def __call__(self, msg: object = None) -> bool:
+    def __call__(self, *args: Any, **options: Any) -> bool:
         if self.guard is not None:
-            return self.guard.cancel(msg)
-        return (task := self._task()) is not None and type(task).cancel(task, msg)
+            # A waiter that passes its own cancel on always gives a message, if only None.
+            self.guard.waiter_may_be_cancelled |= bool(args or options)
+            return self.guard.cancel(*args, **options)
+        return (task := self._task()) is not None and type(task).cancel(task, *args, **options)
 
 
 def make_shieldable(task: asyncio.Task[Any]) -> _Cancel:
@@ -89,7 +91,7 @@ class _Guard:
         self._shields: list[Shield] = []
         #: For each depth, the messages of the cancels that have yet to be sent.
         self._held: list[list[object]] = [[]]
-        self._has_refused = False
+        self.waiter_may_be_cancelled = False
         self._cancel = functools.partial(type(task).cancel, task)
         self._cancelling, self._uncancel = task.cancelling, task.uncancel
         make_shieldable(task).guard = self
@@ -168,7 +170,6 @@ class _Guard:
         if depth >= self._shielded_depth():
             return self._cancel(msg)
         self._held[depth].append(msg)
-        self._has_refused = True
         # The task may end before this lands. Told "no", a task that awaits it keeps the cancel.
         return False
 
@@ -181,7 +182,7 @@ class _Guard:
         return [messages for messages in self._held[self._shielded_depth() :] if messages]
 
     def _send_due(self) -> None:
-        if self._has_refused and self._task.done() and self._due():
+        if self.waiter_may_be_cancelled and self._task.done() and self._due():
             self._log_crash()
         for messages in self._due():
             while messages:
