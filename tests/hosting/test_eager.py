@@ -58,3 +58,19 @@ async def test_a_cancel_method_that_the_bodys_first_line_kept_waits_for_a_step(
     log = []
     turn = await eager_node.start_turn(body)
     assert ((await turn.wait()).status, log) == ("stopped", ["written"])
+
+
+async def test_a_task_counts_once_after_a_turn_has_saved_and_restored_the_factory(
+    eager_node, autojump_clock
+):
+    async def body():
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(loop.get_task_factory())
+        tasks.append(asyncio.create_task(forever()))
+        await forever()
+
+    tasks = []
+    turn = await begin(eager_node, body)
+    turn.stop()
+    assert (await turn.wait()).left == 1
+    tasks[0].cancel()

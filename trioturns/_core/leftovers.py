@@ -47,6 +47,8 @@ class Leftovers(list[BornTask]):
     _tidy_at = 64
 
     def add(self, born: BornTask) -> None:
+        if self and self[-1].task is born.task:  # Both `create_task` and its factory have seen it.
+            return
         self.append(born)
         if len(self) >= self._tidy_at:
             self._tidy_at = 64 + 2 * len(self.places())
