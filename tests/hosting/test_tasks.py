@@ -4,9 +4,11 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import gc
 import socket
 import sys
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -603,3 +605,42 @@ async def test_a_turn_that_resumes_reading_does_not_take_the_connection_over(nod
     with theirs:
         turn = await node.start_turn(body, None if opened_in_turn else await connect())
         assert (await turn.wait()).unwrap() == (turn.id if opened_in_turn else None)
+
+
+async def test_a_connection_that_outlives_its_turn_does_not_keep_it_alive(node, loop_name):
+    if loop_name == "uvloop":
+        pytest.skip("its transports keep the context in which they were opened")
+
+    class Result:
+        pass
+
+    async def body():
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+            asyncio.Protocol, ours
+        )
+        transport.pause_reading()  # As anyio does between reads.
+        pool.enter_context(contextlib.closing(transport))
+        results.add(result := Result())
+        return result
+
+    results, (ours, theirs) = weakref.WeakSet(), socket.socketpair()
+    with theirs, contextlib.ExitStack() as pool:
+        await node.run_turn(body)
+        await node.run_turn(nothing)
+        gc.collect()
+        assert not results
+
+
+async def test_the_loops_reader_gets_the_options_of_a_later_python(loop_name):
+    """Later transports pass their `context` (CPython's issue 140947)."""
+    if loop_name == "uvloop":
+        pytest.skip("its transports do not read by way of this method")
+
+    def add_reader(*args, **options):
+        return options.get("context") or real(*args)
+
+    loop = asyncio.get_running_loop()
+    real, loop._add_reader = loop._add_reader, add_reader
+    async with trioturns.open_node():
+        assert loop._add_reader is not add_reader
+        assert loop._add_reader(0, print, context="given") == "given"

@@ -8,7 +8,7 @@ Three more methods are wrapped in the same way:
 
 - ``get_task_factory``. With the eager factory, anyio's groups go past ``create_task``, and call the
   constructor that the factory holds. So a turn is given one whose constructor notes the birth.
-- ``_add_reader``, to keep a connection with the region that opened it, as uvloop does by itself.
+- ``_add_reader``, to keep turns out of the application's connections, as uvloop does by itself.
   asyncio calls a protocol in the context of whoever last resumed its reading. So once a turn had
   read a long request, the server's next requests on that connection would be born in that turn.
 - ``call_exception_handler``, so that a task that ended with `Stopped` is not reported. That is no
@@ -136,15 +136,18 @@ class _AsyncioBirths:
                 if name in self._theirs:
                     attributes[name] = self._theirs[name]
 
-    def add_reader(self, descriptor: object, callback: object, *args: object) -> object:
+    def add_reader(
+        self, descriptor: object, callback: object, *args: object, **options: object
+    ) -> object:
         region = REGION.get()
         if isinstance(transport := getattr(callback, "__self__", None), asyncio.ReadTransport):
             # Reading begins in a callback, so one first seen in a task is older than the node.
-            first = OUTSIDE if asyncio_task() else region
-            region = getattr(transport, "__dict__", {}).setdefault("trioturns_region", first)
+            opened_outside = region is OUTSIDE or asyncio_task() is not None
+            if getattr(transport, "__dict__", {}).setdefault("trioturns_outside", opened_outside):
+                region = OUTSIDE
         token = REGION.set(region)
         try:
-            return self._add_reader(descriptor, callback, *args)
+            return self._add_reader(descriptor, callback, *args, **options)
         finally:
             REGION.reset(token)
 
