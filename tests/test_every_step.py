@@ -113,6 +113,8 @@ class Queues(Scenario):
         with contextlib.suppress(trioturns.NodeClosing):
             await self.node.start_turn(nothing, keys=["k"], if_busy="queue", detach=True)
             await self.node.start_turn(nothing, lane="one", detach=True)
+        # trio orders each trial anew, so every one of the stops could miss a shorter body.
+        await self.hold(8)
 
 
 class Questions(Scenario):
