@@ -67,10 +67,12 @@ async def test_a_value_that_an_outage_has_lost_is_made_again(cluster):
 @closing
 async def test_a_survivor_never_reports_completed_without_the_value(cluster):
     async def body():
+        old.start_drain()
         trioturns.defer(judged_dead, cluster.store, "old")
         return "the value"
 
-    old = await cluster.open(body, name="old", on_end=None, relay=None)
+    # It drains and recovers nothing, or it might claim the turn back, and end it with the value.
+    old = await cluster.open(body, name="old", on_end=None, relay=None, drain=60, recover=False)
     await cluster.open(lease=1.2)
     await old.start()
     assert (await cluster.ended()).status == "lost"
