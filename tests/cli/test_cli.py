@@ -125,6 +125,16 @@ async def test_stop_by_id_and_by_key_with_its_exit_codes(cluster):
         over.set()
 
 
+async def test_stop_says_what_the_turn_has_left(cluster, nursery):
+    async def body():
+        nursery.start_soon(forever)
+        await forever()
+
+    turn = await reaches(await cluster.start_turn(body))
+    said = (await cli("stop", turn.id, **cluster.variables)).out
+    assert said == f"{turn.id} ended as stopped, and left 1 of its tasks or processes running\n"
+
+
 async def test_usage_separates_exact_from_estimated(tmp_path):
     async def calls():
         for exact in (True, True, False):

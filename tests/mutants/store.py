@@ -4,6 +4,13 @@ from . import Mutant
 
 MUTANTS = [
     Mutant(
+        25,
+        "store/test_cluster.py::test_a_receipt_from_the_store_counts_what_the_turn_has_left",
+        "_node/requests.py",
+        "found.status, found.left)",
+        "found.status)",
+    ),
+    Mutant(
         14,
         "store/test_conformance.py::test_a_waiter_for_two_keys_is_not_overtaken",
         "_store/keys.py",

@@ -113,6 +113,19 @@ async def test_a_stop_goes_through_the_store_and_checks_the_owner(pair):
     assert (await b.stop_turn("0123456789abcdef-7")).state == "unknown"
 
 
+@pytest.mark.parametrize("resume", [None, 1])
+async def test_a_receipt_from_the_store_counts_what_the_turn_has_left(store, nursery, resume):
+    async def body():
+        nursery.start_soon(forever)
+        nursery.start_soon(forever)
+        await forever()
+
+    async with open_node(store=store, resumable={"body": body}) as a, open_node(store=store) as b:
+        turn = await reaches(await a.start_turn(body, keys=["k"], resume=resume))
+        [first], late = await b.stop_key("k"), await b.stop_turn(turn.id)
+        assert (first.left, late.left, (await turn.wait()).left) == (2, 2, 2)
+
+
 async def test_force_goes_through_the_store(pair):
     a, b = pair
     turn = await reaches(await a.start_turn(forever, stop_mode="ask", grace=3600))

@@ -284,21 +284,30 @@ async def test_queue_timeout_holds_while_the_store_is_locked(store):
             assert (await waiter.wait()).status == "never_started"
 
 
-async def test_a_node_that_has_only_lost_the_store_is_asked_how_its_turn_ended(postgres):
-    url, ours = postgres.new_database(), []
+async def test_a_node_that_has_only_lost_the_store_is_asked_how_its_turn_ended(postgres, nursery):
+    async def body():
+        nursery.start_soon(forever)
+        began.set()
+        await forever()
+
+    url, ours, began = postgres.new_database(), [], trio.Event()
     relay = trioturns.Relay(secret=SECRET, listen="127.0.0.1:0")
     async with (
         open_proxy(postgres.port) as proxy,
-        open_node(store=url, relay=relay, lease=2, on_end=ours.append) as survivor,
+        open_node(store=url, relay=relay, lease=2.5, on_end=ours.append) as survivor,
         open_node(
-            store=url.replace(str(postgres.port), str(proxy.port)), relay=relay, lease=2
+            store=url.replace(str(postgres.port), str(proxy.port)), relay=relay, lease=2.5
         ) as old,
     ):
         await old.relay.wait_connected(1)
-        turn = await reaches(await old.start_turn(forever, keys=["k"]))
+        turn = await old.start_turn(body, keys=["k"])
+        await began.wait()
         async with proxy.cut():
             turn.stop()
             await survivor.run_turn(nothing, keys=["k"], if_busy="queue")
+            async with open_node(store=url) as without_relay:
+                receipt = await without_relay.stop_turn(turn.id)
+    assert (receipt.status, receipt.left) == ("stopped", 1)
     assert [ending.status for ending in ours] == ["completed"]
 
 

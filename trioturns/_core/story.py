@@ -81,7 +81,7 @@ class Story:
     __slots__ = (
         *("id", "name", "node", "parent", "lane", "attempt", "marks", "registered_at"),
         *("started_at", "status", "reason", "crash", "keys", "owner", "tags", "ended_at"),
-        *("cost", "input_tokens", "output_tokens", "accuracy"),
+        *("cost", "input_tokens", "output_tokens", "accuracy", "left"),
     )
 
     def __init__(
@@ -128,7 +128,7 @@ class Story:
         """Note how the turn has ended, and that this is now."""
         self.status, self.reason, self.crash = ending.status, ending.reason, ending.crash
         self.keys, self.owner, self.tags = ending.keys, ending.owner, ending.tags
-        self.ended_at = time.time()
+        self.ended_at, self.left = time.time(), ending.left
         self.cost, self.accuracy = ending.cost, Accuracy.EXACT
         self.input_tokens = self.output_tokens = 0
         for call in ending.calls:

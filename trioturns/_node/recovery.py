@@ -41,9 +41,12 @@ class Recovery:
 
     async def _finish(self, ending: Ending[Any]) -> None:
         node = self._node
-        if (status := await self._requests.status_of(ending.turn_id)) is not None:
+        said = await self._requests.last_word_on(ending.turn_id)
+        if said is not None and said.status is not None:
             # Its node has only lost the store, and has run on_end itself.
-            await self._release(attrs.evolve(ending, status=status, reason=None))
+            await self._release(
+                attrs.evolve(ending, status=said.status, reason=None, left=said.left)
+            )
             return self._roster.forget(ending.turn_id)
         if node.instrument is not None:
             observe(node.instrument.turn, TurnStart(ending.turn_id, node.name, 0.0))(ending)

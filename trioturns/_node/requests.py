@@ -81,16 +81,16 @@ class Requests:
     _desk: Desk
     _loop: Loop
 
-    async def status_of(self, turn_id: str) -> Status | None:
+    async def last_word_on(self, turn_id: str) -> Receipt | None:
         """Ask a node that is thought dead whether its turn has in fact ended, and how."""
         if (node := self.other_node(turn_id)) is None:
-            return self.roster.late_receipt(turn_id, SYSTEM).status
+            return self.roster.late_receipt(turn_id, SYSTEM)
         request = {"type": "status", "turn": turn_id}
         if self.cluster is None or (exchange := self.cluster.exchanges.ask(node, request)) is None:
             return None
         with exchange:
             reply = await exchange.reply("receipt", within=HEAD_START)
-        return None if reply is None or reply["status"] is None else Status(reply["status"])
+        return None if reply is None else _receipt_from(turn_id, reply)
 
     def on_another_store(self, node: str) -> bool:
         """Tell whether only the relay knows this node, so our store's silence means nothing."""
@@ -302,14 +302,16 @@ async def _relay_once(stop: Stop, node: str, cluster: Cluster, within: float) ->
     receipt = None
     with exchange:
         while reply := await exchange.reply("receipt", within=within):
-            status = reply["status"] and Status(reply["status"])
-            receipt = Receipt(
-                stop.turn_id, ReceiptState(reply["state"]), status, reply["left"] or 0
-            )
+            receipt = _receipt_from(stop.turn_id, reply)
             if stop.settled_by(receipt):
                 break
             within = float("inf")  # The link's pings bound this.
     return receipt
+
+
+def _receipt_from(turn_id: str, reply: dict[str, Any]) -> Receipt:
+    status = reply["status"] and Status(reply["status"])
+    return Receipt(turn_id, ReceiptState(reply["state"]), status, reply["left"] or 0)
 
 
 def _landed(receipt: Receipt) -> bool:
@@ -355,7 +357,7 @@ async def _follow_in_store(
     until, pause = trio.current_time() + PATIENCE, 0.002
     while found is not None:
         if found.state is State.ENDED:
-            return Receipt(stop.turn_id, ReceiptState.ENDED, found.status)
+            return Receipt(stop.turn_id, ReceiptState.ENDED, found.status, found.left)
         if found.state is State.ABANDONED and found.node_alive:
             return stop.receipt(ReceiptState.ABANDONED)
         delivered |= found.state in (State.STOPPING, State.FINALIZING)

@@ -29,7 +29,7 @@ OWNER_PREFIX: Final = 100
 END_TURNS: Final = Operation(
     """id text, status text, reason text, crash text, timeline text, registered_at float8,
     started_at float8, ended_at float8, keep_for float8, micros numeric, femtos bigint,
-    input_tokens bigint, output_tokens bigint, accuracy text""",
+    input_tokens bigint, output_tokens bigint, accuracy text, left_alive integer""",
     """INSERT INTO trioturns_endings
     SELECT width, minute * 60 / width * width, status, $me, sum(turns), $now + width + max(keep_for)
     FROM (SELECT $floor(ended_at / 60) AS minute, status, keep_for, count(*) AS turns
@@ -40,7 +40,7 @@ END_TURNS: Final = Operation(
     ON CONFLICT (width, start, status, node)
     DO UPDATE SET turns = trioturns_endings.turns + excluded.turns""",
     """UPDATE trioturns_turns SET state = 'ended', status = ending.status, reason = ending.reason,
-        crash = ending.crash,
+        crash = ending.crash, left_alive = ending.left_alive,
         attempt = CASE WHEN begun = 0 AND attempt > 1 THEN attempt - 1 ELSE attempt END,
         timeline = coalesce(nullif(ending.timeline, '[]'), trioturns_turns.timeline),
         registered_at = CASE WHEN ending.registered_at < trioturns_turns.registered_at
@@ -98,7 +98,7 @@ def _row(story: Story, keep_for: float) -> tuple[object, ...]:
         story.id, story.status, story.reason, story.crash, story.marks,
         story.registered_at, story.started_at, story.ended_at, keep_for, micros, femtos,
         min(story.input_tokens, _MOST_TOKENS), min(story.output_tokens, _MOST_TOKENS),
-        story.accuracy,
+        story.accuracy, story.left,
     )  # fmt: skip
 
 

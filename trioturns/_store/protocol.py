@@ -69,6 +69,8 @@ class Whereabouts:
     #: The id of its node. It is empty between the attempts of a resumable turn.
     node: str
     attempt: int
+    #: Once it has ended, its `Ending.left`.
+    left: int = 0
 
 
 @attrs.frozen(kw_only=True)

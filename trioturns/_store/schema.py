@@ -111,7 +111,7 @@ ALTER TABLE trioturns_turns DROP COLUMN changed;
 ALTER TABLE trioturns_turns DROP COLUMN stop;
 ALTER TABLE trioturns_turns DROP COLUMN forced;
 
--- History. `name` is that of the function, and `timeline` is JSON.
+-- History. `name` is that of the function, `timeline` is JSON, and `left_alive` is `Ending.left`.
 ALTER TABLE trioturns_turns ADD COLUMN name text;
 ALTER TABLE trioturns_turns ADD COLUMN node_name text;
 ALTER TABLE trioturns_turns ADD COLUMN parent text;
@@ -119,6 +119,7 @@ ALTER TABLE trioturns_turns ADD COLUMN started_at double precision;
 ALTER TABLE trioturns_turns ADD COLUMN timeline text;
 ALTER TABLE trioturns_turns ADD COLUMN reason text;
 ALTER TABLE trioturns_turns ADD COLUMN crash text;
+ALTER TABLE trioturns_turns ADD COLUMN left_alive integer NOT NULL DEFAULT 0;
 ALTER TABLE trioturns_turns ADD COLUMN micros numeric;
 ALTER TABLE trioturns_turns ADD COLUMN femtos bigint;
 ALTER TABLE trioturns_turns ADD COLUMN input_tokens bigint;

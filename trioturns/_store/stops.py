@@ -21,7 +21,7 @@ from .protocol import SYSTEM, Requester, Whereabouts, may_act
 
 FIND_TURNS: Final = Operation(
     "id text",
-    """SELECT id, owner, state, status, node, attempt,
+    """SELECT id, owner, state, status, node, attempt, left_alive,
         (SELECT expires > $now FROM trioturns_nodes WHERE id = turn.node) AS node_alive
     FROM trioturns_turns AS turn WHERE id $among(id)""",
 )
@@ -117,6 +117,7 @@ def _plan_finds(
                     bool(row["node_alive"]),
                     row["node"],
                     row["attempt"],
+                    row["left_alive"],
                 )
 
     transaction.on_commit(conclude)

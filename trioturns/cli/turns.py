@@ -105,6 +105,8 @@ async def stop(
     else:
         for receipt in receipts:
             words = _RECEIPTS[receipt.state].words.format(status=receipt.status)
+            if receipt.left:
+                words += f", and left {receipt.left} of its tasks or processes running"
             click.echo(f"{plain(receipt.turn_id)} {words}")
     return max((_RECEIPTS[receipt.state].exit_code for receipt in receipts), default=EXIT_UNKNOWN)
 
