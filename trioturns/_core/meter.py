@@ -17,7 +17,7 @@ from .crashes import leaves
 from .hook import Hook
 from .lifecycle import Reason
 from .money import Amount, optional_money
-from .options import count, identifier
+from .options import count, identifier, optional_name
 from .region import Region
 from .run import Run
 
@@ -75,10 +75,6 @@ def checked_units(units: Mapping[str, float] | None) -> dict[str, float]:
         if type(amount) not in (int, float) or not 0 <= amount < math.inf:
             raise ValueError(f"the count of {name} must be a number, and at least 0")
     return dict(units or {})
-
-
-def optional_name(what: str, name: str | None) -> str | None:
-    return None if name is None else identifier(what, name)
 
 
 class Meter:

@@ -28,10 +28,9 @@ from .meter import (
     bill_of,
     checked_units,
     loop_answers,
-    optional_name,
     stop_refused_turns,
 )
-from .options import count, identifier
+from .options import count, identifier, optional_name
 from .refusals import OverBudget
 from .region import Region, Root, current_region
 from .run import Run

@@ -51,6 +51,10 @@ def identifier(name: str, value: str, *, shortest: int = 1) -> str:
     return value
 
 
+def optional_name(name: str, value: str | None) -> str | None:
+    return None if value is None else identifier(name, value)
+
+
 def is_async(fn: Any) -> bool:
     """Tell whether calling ``fn`` gives a coroutine, without calling it."""
     for _ in range(32):  # Through partials, decorators and callable objects.

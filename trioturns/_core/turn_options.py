@@ -11,7 +11,7 @@ from typing import Any, Final, Literal, TypeAlias, TypedDict
 
 from .lifecycle import Choice
 from .money import Amount, optional_money
-from .options import DEFAULT_GRACE, count, identifier, limit, seconds
+from .options import DEFAULT_GRACE, count, identifier, limit, optional_name, seconds
 from .signal import StopSignal
 
 DEFAULT_TIMEOUT: Final = 300.0
@@ -130,7 +130,7 @@ _CHECKS: Final[dict[str, Callable[[Any], object] | None]] = {
     "keys": _keys,
     "if_busy": IfBusy,
     "lane": None,  # The node knows its lanes.
-    "owner": lambda owner: None if owner is None else identifier("owner", owner),
+    "owner": functools.partial(optional_name, "owner"),
     "tags": _tags,
     "timeout": functools.partial(limit, "timeout"),
     "queue_timeout": functools.partial(limit, "queue_timeout"),

@@ -19,7 +19,7 @@ import trio
 from .._core.attempts import is_resumable
 from .._core.inspection import Inspection
 from .._core.lifecycle import State, Status
-from .._core.options import count, identifier, seconds
+from .._core.options import count, identifier, optional_name, seconds
 from .._core.refusals import StoreUnavailable
 from .._store.protocol import Listing, Requester, TurnInfo, may_act
 from .._store.records import MINUTE, Period, Search, UsageField
@@ -34,10 +34,6 @@ Moment: TypeAlias = datetime.datetime | datetime.date | float
 
 #: How long a turn's node gets to answer. A worker may keep it waiting for a part of that.
 ANSWER_TIMEOUT: Final = 2.0
-
-
-def optional_name(name: str, value: str | None) -> str | None:
-    return None if value is None else identifier(name, value)
 
 
 def period(since: Moment | None, until: Moment | None) -> Period:

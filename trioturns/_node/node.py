@@ -17,7 +17,7 @@ from .._core.inspection import Inspection
 from .._core.lifecycle import RequestedReason, requested_reason
 from .._core.loop import Loop
 from .._core.money import Usage
-from .._core.options import count, identifier
+from .._core.options import count, identifier, optional_name
 from .._core.region import AppCaller, call_directly, current_region
 from .._core.run import NodeContext, Run
 from .._core.signal import StopSignal
@@ -39,7 +39,7 @@ from .following import follow
 from .ids import clean_id
 from .intake import Feeder, Intake
 from .lanes import LaneControl
-from .looking import Finder, Moment, optional_name
+from .looking import Finder, Moment
 from .requests import Requests, Stop
 from .statistics import NodeStatistics
 from .supervisor import TurnSupervisor
@@ -282,8 +282,8 @@ class Node:
 
         A new one starts with ``cwd`` and ``env``, which are as for `run_command`. It ends, with
         all its processes, at `Shell.aclose`, after ``idle_timeout`` seconds without use, when the
-        node closes, or at ``stop_key(key, reason="gone")`` from any node. If a turn with an owner
-        makes it, that last needs ``by=`` the owner or `SYSTEM`.
+        node closes, or at ``stop_key(key, reason="gone")`` from any node of its store. If a turn
+        with an owner makes it, that last needs ``by=`` the owner or `SYSTEM`.
         """
         owner = current_region().root.owner
         return self._loop.call(self._roster.shells.get, key, cwd, env, idle_timeout, owner)
@@ -322,7 +322,7 @@ class Node:
     ) -> list[Receipt]:
         """`stop_turn` for the key's holder and for all that are queued for it, in that order.
 
-        With ``reason="gone"`` the key's `shell` ends too, on every node.
+        With ``reason="gone"`` the key's `shell` ends too, on every node of the store.
 
         If a shared store is down, this node's turns are stopped all the same, and then
         `StoreUnavailable` is raised.
@@ -378,7 +378,7 @@ class Node:
     @contextlib.asynccontextmanager
     async def _subscribed(self, key: str | None) -> AsyncIterator[Subscription]:
         async with contextlib.AsyncExitStack() as stack:
-            checked = None if key is None else identifier("key", key)
+            checked = optional_name("key", key)
             events = stack.enter_context(self._bus.subscribe(checked))
             await trio.lowlevel.checkpoint()
             if self._cluster is not None:
