@@ -53,6 +53,12 @@ async def test_an_unknown_protocol_is_an_error(node):
         TurnStream(node, "id", protocol="agui")
 
 
+@pytest.mark.parametrize("make", [TurnStream, TurnStream.for_key])
+async def test_a_users_number_in_place_of_an_owner_is_an_error(node, make):
+    with pytest.raises(TypeError, match="by must be an owner's str"):
+        make(node, "chat", by=7)
+
+
 @pytest.mark.parametrize("status", ["completed", "stopped", "replaced", "gone", "deadline"])
 async def test_an_emitted_ending_waits_for_the_real_one(node, autojump_clock, status):
     ids = {"threadId": "t", "runId": "r"}

@@ -86,6 +86,8 @@ class TurnStream(Response):
         self._protocol = _PROTOCOLS.get(str(protocol).strip().lower())
         if protocol is not None and self._protocol is None:
             raise ValueError(f"protocol must be 'vercel', 'ag-ui' or None, not {protocol!r}")
+        if not isinstance(by, trioturns.Requester):  # Or `for_key` would just find no turn.
+            raise TypeError(f"by must be an owner's str, not {type(by).__name__}: use str(...)")
         self._node = node
         self._turn_id = turn_id
         self._key: str | None = None
