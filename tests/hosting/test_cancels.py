@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import time
 
@@ -233,3 +234,23 @@ async def test_a_write_that_fails_behind_a_cancel_is_reported_just_once(
     caught = []
     await node.run_turn(body)
     assert (len(caught), caplog.text.count("KeyError")) == ((0, 1) if how == "waiter" else (1, 0))
+
+
+async def test_a_write_that_fails_behind_a_cancel_and_has_no_waiter_is_reported_by_asyncio(
+    node, autojump_clock
+):
+    async def write():
+        with trioturns.must_finish():
+            await asyncio.sleep(2)
+            raise KeyError
+
+    async def body():
+        _, [slow] = await asyncio.wait([asyncio.create_task(write())], timeout=1)
+        slow.cancel()
+
+    reports = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, report: reports.append(report))
+    await node.run_turn(body)
+    await asyncio.sleep(1)
+    gc.collect()
+    assert [type(report["exception"]) for report in reports] == [KeyError]

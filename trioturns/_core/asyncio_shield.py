@@ -185,6 +185,8 @@ class _Guard:
         if self.waiter_may_be_cancelled and self._task.done() and self._due():
             self._log_crash()
         for messages in self._due():
+            if self._task.done():  # All that a cancel does now is keep its error from the log.
+                messages.clear()
             while messages:
                 self._cancel(messages.pop())
         self._step_aside()
