@@ -184,6 +184,24 @@ async def test_a_release_that_breaks_an_applications_rule_is_not_dropped(store, 
             await node.run_turn(nothing, keys=["k"], if_busy="queue")
 
 
+async def test_an_applications_table_is_not_taken_for_ours_by_its_name(postgres):
+    audit = """CREATE TABLE trioturns_claims_audit (entry text PRIMARY KEY);
+        CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+            INSERT INTO trioturns_claims_audit -- This is too long for its index.
+            SELECT string_agg(md5(n::text), '') FROM generate_series(1, 120) AS n;
+            RETURN OLD;
+        END$$;
+        CREATE TRIGGER audit BEFORE DELETE ON trioturns_claims
+            FOR EACH ROW EXECUTE FUNCTION audit()"""
+    async with open_node(store=(store := postgres.new_database())) as node:
+        query(store, audit)
+        await node.run_turn(nothing, keys=["k"])
+        await node.usage()
+        query(store, "DROP TRIGGER audit ON trioturns_claims")
+        with trio.fail_after(10):
+            await node.run_turn(nothing, keys=["k"], if_busy="queue")
+
+
 @pytest.mark.parametrize("row", ["'stop', 't', '?'", "'gone', NULL, '['", "'gone', NULL, NULL"])
 async def test_a_damaged_row_of_news_is_left_out(tmp_path, caplog, row):
     async with open_node(store=(store := tmp_path / "turns.db")) as node:

@@ -283,5 +283,5 @@ def _answers(result: PGresult) -> Answers:
     # procedure begins, or else in an index of one of our tables.
     stack = result.error_field(DiagnosticField.CONTEXT) or b""
     table = result.error_field(DiagnosticField.TABLE_NAME) or b""
-    our_value = _procedure().name.encode() not in stack or table.startswith(b"trioturns_")
+    our_value = _procedure().name.encode() not in stack or table in _procedure().tables
     raise _fault(code, name, result.get_error_message(), our_value=our_value)

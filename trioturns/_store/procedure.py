@@ -13,6 +13,7 @@ Its name holds a hash of its text, so two releases that share a database each ha
 from __future__ import annotations
 
 import hashlib
+import re
 import zlib
 from typing import Final
 
@@ -73,7 +74,7 @@ END"""
 
 
 class Procedure:
-    """The procedure's name, the statement that creates it, and its argument."""
+    """The procedure's name and tables, the statement that creates it, and its argument."""
 
     def __init__(self, dialect: type[Database]) -> None:
         cases = {operation: _case(operation, dialect) for operation in Operation.ALL}
@@ -87,6 +88,7 @@ class Procedure:
             ),
         )
         self.name = f"trioturns_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
+        self.tables = frozenset(re.findall(rb"trioturns_\w+", body.encode()))
         self.definition = (
             f"CREATE OR REPLACE PROCEDURE {self.name}(INOUT _data jsonb) "
             f"LANGUAGE plpgsql AS $${body}$$"
