@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import json
 import math
 import pickle
 
 import anyio
+import attrs
 import outcome
 import pytest
 import trio
@@ -59,6 +61,23 @@ async def test_a_turn_gives_its_value(node, autojump_clock):
     assert ending.unwrap() == ending.unwrap() == ending.outcome.unwrap() == 3
     assert turn.state == "ended"
     assert await node.run_turn(add, 3, 4) == 7
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: trioturns.emit({"at": object()}),
+        lambda: json.loads("?"),
+        lambda: attrs.fields(int),
+    ],
+    ids=["ours", "standard", "installed"],
+)
+async def test_a_crash_in_a_library_has_the_applications_place(node, call):
+    async def body():
+        call()
+
+    ending = await (await node.start_turn(body)).wait()
+    assert f" at test_lifecycle.py:{call.__code__.co_firstlineno} " in ending.crash
 
 
 async def test_a_crash_is_the_turns_own_exception(node, autojump_clock):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -42,14 +43,15 @@ def without(error: BaseException, kinds: tuple[type[BaseException], ...]) -> Bas
 
 
 def place_of(error: BaseException) -> str | None:
-    """Name the innermost frame of ``error`` that belongs to the application."""
+    """Name the innermost frame of ``error`` that belongs to the application.
+
+    Failing that, it takes an installed package's, since the application may be one.
+    """
     if (place := vars(error).get(PLACE_ATTRIBUTE)) is not None:
         return str(place)
-    frames = list(traceback.walk_tb(error.__traceback__))
-    theirs = [(frame, line) for frame, line in frames if not is_plumbing(frame)]
-    if not frames:
+    if not (frames := list(traceback.walk_tb(error.__traceback__))):
         return None
-    frame, line = (theirs or frames)[-1]
+    frame, line = min(reversed(frames), key=lambda entry: _remoteness(entry[0]))
     code = frame.f_code
     return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
 
@@ -91,6 +93,13 @@ def is_plumbing(frame: FrameType) -> bool:
     """Tell whether a frame is of the code that runs the application's, and not its own."""
     is_a_demo = str(frame.f_globals.get("__name__")).startswith("trioturns.cli.")
     return _package(frame) in _PLUMBING and not is_a_demo
+
+
+def _remoteness(frame: FrameType) -> tuple[bool, bool, bool]:
+    """Order frames by how unlikely they are to be the application's own."""
+    folders = frame.f_code.co_filename.split(os.sep)
+    installed = "site-packages" in folders or "dist-packages" in folders
+    return is_plumbing(frame), _package(frame) in sys.stdlib_module_names, installed
 
 
 def _calls_the_body(frame: FrameType) -> bool:
