@@ -65,3 +65,14 @@ async def test_the_question_of_a_bare_task_ends_with_the_turn(any_store):
         assert not await node.answer(turn.id, "ok", "late")
         with pytest.raises(TimeoutError):
             await tasks[0]
+
+
+async def test_a_bare_task_does_not_wait_for_a_message_to_a_turn_that_is_over(node, autojump_clock):
+    async def body():
+        listener = asyncio.create_task(trioturns.receive())
+        await asyncio.sleep(1)
+        return listener
+
+    listener = await node.run_turn(body)
+    with pytest.raises(RuntimeError, match="is over"), anyio.fail_after(1):
+        await listener

@@ -82,7 +82,8 @@ async def _ask(question: Question, alone: bool) -> bytes:
 async def receive() -> Any:
     """Wait for the next message that `Node.send` delivers, and take it out of the `inbox`.
 
-    This alone does not make a turn ``waiting``, but nor does it keep one from being so.
+    This alone does not make a turn ``waiting``, but nor does it keep one from being so. In a task
+    that outlives a completed turn, it raises `RuntimeError`.
     """
     region = _turn_of("receive")
     await checkpoint()
@@ -103,8 +104,13 @@ async def _wait_for_message(until_stopped: bool) -> None:
     assert isinstance(run, Run)
     arrivals, heeds_stop = run.inbox.arrivals, until_stopped and not region.protected
     key = region.signal.listen(arrivals.notify) if heeds_stop else None
+
+    def is_due() -> object:
+        outlived = until_stopped and run.life.sealed  # As a bare asyncio task may.
+        return run.inbox or outlived or (heeds_stop and region.signal.fired)
+
     try:
-        await arrivals.until(lambda: run.inbox or (heeds_stop and region.signal.fired))
+        await arrivals.until(is_due)
     finally:
         region.signal.forget(key)
         await run.back_to_work()

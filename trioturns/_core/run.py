@@ -171,6 +171,7 @@ class Run(Root):
             following.__exit__(None, None, None)
         self.changes.notify()
         self.output.notify()
+        self.inbox.arrivals.notify()
         if (parent := self.parent_turn) is not None:
             parent.bill.rows.update((call.id, call) for call in ending.calls)
             parent.children.remove(self)
@@ -275,7 +276,7 @@ class Run(Root):
             self.life.abandon()
             self.supervisor.changed(self)
             self.supervisor.announce(self, EventKind.ABANDONED)
-            LOGGER.warning("turn %s is abandoned: its work ignores the stop", self.id)
+            LOGGER.warning("turn %s is abandoned: its work goes on past its time", self.id)
             self.changes.notify()
             self._nudge_parent()
 

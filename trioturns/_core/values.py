@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import array
 import bisect
-import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, Final
@@ -140,12 +139,13 @@ class Output:
 class Inbox(list[bytes]):
     """The messages that a turn has yet to read."""
 
-    _size = 0
+    __slots__ = ("_size", "arrivals")
     __repr__ = object.__repr__  # A list's would show them.
 
-    @functools.cached_property
-    def arrivals(self) -> Changes:
-        return Changes()
+    def __init__(self) -> None:
+        self._size = 0
+        #: Notified for each message, and when the turn has ended.
+        self.arrivals = Changes()
 
     def deliver(self, encoded: bytes) -> bool:
         if len(self) >= MAX_UNREAD or self._size + len(encoded) > MAX_UNREAD_SIZE:

@@ -72,7 +72,7 @@ class Desk:
                     call.signal.expire_at(run.signal.deadline, run.signal.clock)
         region.check()
         if asking.answer is None:
-            raise TimeoutError("the question got no answer in time")
+            raise TimeoutError("the question got no answer before its timeout, or its turn's end")
         return asking.answer
 
     async def _wait(self, asking: Asking, pause: Pause) -> None:
