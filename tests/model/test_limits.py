@@ -89,7 +89,11 @@ async def test_with_too_little_room_it_gets_a_limit_in_its_own_apis_words(url, b
 
 
 @pytest.mark.parametrize(
-    "headers", [{"authorization": "AWS4-HMAC-SHA256 Credential=x"}, {"content-digest": "x"}]
+    "headers",
+    [
+        {"authorization": "AWS4-HMAC-SHA256 Credential=x"},
+        *({name: "x"} for name in ("content-digest", "x-hub-signature", "X-Sign", "signing-key")),
+    ],
 )
 async def test_a_signed_body_is_sent_as_it_is_or_not_at_all(headers):
     url, body = "http://m.invalid/chat/completions", CHAT | {"stream": True}
@@ -97,6 +101,13 @@ async def test_a_signed_body_is_sent_as_it_is_or_not_at_all(headers):
     assert request.content == json.dumps(body, indent=1).encode()
     sent, _, ending = await exchange(url, body, headers=headers, max_cost=3000)
     assert (sent, ending.status) == ([], "over_budget")
+
+
+@pytest.mark.parametrize("name", ["X-Design-Id", "x-assignee", "x-sign-up", "x-signin", "x-signal"])
+async def test_an_ordinary_word_in_a_header_is_no_signature(name):
+    url = "http://m.invalid/chat/completions"
+    [request], _, _ = await exchange(url, CHAT, headers={name: "x"}, max_cost=3000)
+    assert json.loads(request.content)["max_tokens"] == 2048
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -149,6 +160,30 @@ async def test_an_answer_that_our_limit_cut_is_never_a_completed_turn(
     if status == "over_budget":
         refusal = ending.over_budget
         assert (refusal.limit, refusal.needed, refusal.left) == ("max_cost", 4096, 3000)
+
+
+@pytest.mark.parametrize(
+    ("finish_reason", "status"), [("length", "over_budget"), ("stop", "completed")]
+)
+async def test_a_commit_does_not_complete_a_turn_whose_answer_our_limit_cut(finish_reason, status):
+    async def body():
+        async with trioturns.commit():
+            await model.complete(ASK)
+
+    model = ScriptedModel(Answer("half an", finish_reason=finish_reason)).model()
+    async with open_node(prices=PRICES) as node:
+        ending = await end_of(node, body, max_cost=3000)
+    assert (ending.status, ending.committed) == (status, True)
+
+
+async def test_an_answer_that_our_limit_cuts_too_late_for_the_status_is_logged(caplog):
+    async def body():
+        trioturns.defer(model.complete, ASK)
+
+    model = ScriptedModel(Answer("half an", finish_reason="length")).model()
+    async with open_node(prices=PRICES) as node:
+        ending = await end_of(node, body, max_cost=3000)
+    assert caplog.messages == [f"max_cost has cut an answer of turn {ending.turn_id}"]
 
 
 @pytest.mark.parametrize("path", ["/responses", "/messages", "/models/m:generateContent"])

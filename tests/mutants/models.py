@@ -4,6 +4,13 @@ from . import Mutant
 
 MUTANTS = [
     Mutant(
+        34,
+        "model/test_limits.py::test_a_commit_does_not_complete_a_turn_whose_answer_our_limit_cut",
+        "_core/body.py",
+        "life.stopped_first and turn.bill.cut_an_answer",
+        "False",
+    ),
+    Mutant(
         22,
         "model/test_adoption.py::test_each_attempt_of_a_retrying_transport_has_its_own_row",
         "http/_borrowed.py",

@@ -90,6 +90,7 @@ class Bill:
         "_owner",
         "_spent",
         "_turn_id",
+        "cut_an_answer",
         "parent",
         "refusal",
         "rows",
@@ -103,6 +104,8 @@ class Bill:
         #: The first limit that refused or cut a call of this turn, or this turn's own
         #: ``max_cost`` if that refused or cut a descendant's.
         self.refusal: OverBudget | None = None
+        #: An output limit of ours has cut one of this turn's own answers.
+        self.cut_an_answer = False
         self._journal = journal
         self._turn_id = turn_id
         self._owner = owner
@@ -246,7 +249,8 @@ class Bill:
         self._journal.settle(row, self._owner, settlement.sent)
         opened.observed(CallEnd(row, settlement.error))
         if settlement.hit_limit and opened.squeezed_by is not None:
-            self._refuse(*opened.squeezed_by)
+            self.cut_an_answer, limit = True, self._refuse(*opened.squeezed_by).limit
+            LOGGER.warning("%s has cut an answer of turn %s", limit, self._turn_id)
         return row
 
     def let_outlive(self, call_id: str) -> None:

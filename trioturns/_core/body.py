@@ -162,7 +162,9 @@ class Body:
         if not (crashes := self._raised and self._crashes()):
             if not self._returned:
                 turn.stop(Reason.STOPPED)  # If nothing else has, its nursery's scope has cut it.
-            return life.judge_body(BodyEnd.RETURNED if self._returned else BodyEnd.CUT)
+            # A commit would complete the turn, but what it has saved may be half an answer.
+            whole = self._returned and not (life.stopped_first and turn.bill.cut_an_answer)
+            return life.judge_body(BodyEnd.RETURNED if whole else BodyEnd.CUT)
         crash = crashes[0] if len(crashes) == 1 else BaseExceptionGroup("a turn crashed", crashes)
         self.crash = _wrong_library(crash, turn.on_asyncio) or crash
         LOGGER.error("turn %s crashed: %s", turn.id, describe(self.crash))

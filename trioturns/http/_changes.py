@@ -16,7 +16,10 @@ from ._apis import Api
 from ._bodies import EVENT_END, parse_event
 from ._requests import SETTINGS_FIELDS, ModelRequest
 
-_SIGNING: Final = re.compile(r"sign|hmac|sha-?256|digest|md5", re.IGNORECASE)
+#: To miss a signature would break its request. So any "sign" counts, but for some ordinary words.
+_SIGNING: Final = re.compile(
+    r"(?<!as|de)sign(?!al|-?up|-?in\b)|hmac|sha-?256|digest|md5", re.IGNORECASE
+)
 #: These report usage unasked. Mistral refuses to be asked.
 _ALWAYS_REPORT: Final = ("mistral_ai", "openrouter", "perplexity")
 _LIMITABLE: Final = (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.GEMINI, Api.CONVERSE)
