@@ -202,7 +202,8 @@ async def test_a_store_that_cannot_be_opened_says_why(tmp_path, postgres):
         "sqlite:///:memory:": "store=None",
         postgres.url().replace(PASSWORD, PASSWORD + "x"): "password authentication failed",
         postgres.url().replace(PASSWORD, PASSWORD + "%zz"): "percent-encode",
-        postgres.url("missing"): "does not exist",
+        f"sqlite:///{tmp_path}/turns.db?timeout=30": "takes no options",
+        postgres.url("missing"): "database does not exist",
     }
     for given, words in cases.items():
         with pytest.raises(

@@ -144,10 +144,12 @@ async def test_a_connection_that_was_closed_while_idle_costs_no_start(postgres, 
         ("postgres", ""),
         ("postgresql+psycopg", "?sslmode=prefer"),
         ("postgresql+psycopg2", ""),
+        ("postgres", "/\n"),
+        ("postgresql", "/?sslmode=prefer"),
         ("PostgreSQL+asyncpg", "?ssl=disable&prepared_statement_cache_size=0"),
     ],
 )
-async def test_the_urls_of_sqlalchemy_work(postgres, scheme, options):
+async def test_the_urls_of_sqlalchemy_and_a_trailing_slash_work(postgres, scheme, options):
     async with open_node(
         store=postgres.new_database().replace("postgresql", scheme) + options
     ) as node:
@@ -156,7 +158,7 @@ async def test_the_urls_of_sqlalchemy_work(postgres, scheme, options):
 
 async def test_the_tls_that_an_asyncpg_url_asks_for_is_required(postgres):
     url = postgres.new_database().replace("postgresql", "postgresql+asyncpg") + "?ssl=require"
-    with pytest.raises(trioturns.StoreUnavailable):
+    with pytest.raises(trioturns.StoreUnavailable, match="does not support ssl"):
         async with open_node(store=url):
             pass
 

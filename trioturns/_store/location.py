@@ -40,12 +40,15 @@ def locate(store: object, *, read_only: bool) -> Location:
             raise ImportError(
                 "a PostgreSQL store needs psycopg: install trioturns with its postgres extra"
             ) from error
-        url = f"postgresql://{without_driver_options(rest) if driver else rest}"
+        address, mark, query = (without_driver_options(rest) if driver else rest).partition("?")
+        url = f"postgresql://{address.rstrip('/')}{mark}{query}"
         return Location(lambda _: Postgres(url), remote=True)
     if scheme != "sqlite" or not rest.startswith("/"):
         raise ValueError(f"store must be {_FORMS}")
     if rest in ("/", "/:memory:"):
         raise ValueError("a SQLite store needs a file: for a store in memory, pass store=None")
+    if "?" in rest:  # It would become part of the file's name.
+        raise ValueError("a SQLite store takes no options: leave out the '?' and what follows it")
     path = Path(rest[1:])
     if not path.expanduser().parent.is_dir() and Path(rest).parent.is_dir():
         raise ValueError("'sqlite:///path' is relative: an absolute path has four slashes")

@@ -59,7 +59,8 @@ _BEGIN_SCHEMA_CHANGE: Final = f"""
 
 #: libpq quotes parts of the URL in its messages, so only these phrases are passed on.
 _SAFE_PHRASES: Final = re.compile(
-    "password authentication failed|no password supplied|does not exist|connection refused"
+    "password authentication failed|no password supplied|(role |database )?does not exist"
+    "|connection refused|does not support SSL"
     "|timeout expired|permission denied|too many (clients|connections)|no space left"
     "|(resolve|translate) host|no pg_hba.conf entry|is (starting up|shutting down)|read-only"
     "|closed the connection|terminating connection|certificate|must be owner",
@@ -89,7 +90,7 @@ def _fault(code: str | None, name: str, message: str, *, our_value: bool = True)
         return Rejected(name)
     if code == "08P01":  # PgBouncer gives its own errors the code of a ProtocolViolation.
         name = "the connection was ended, perhaps by a pooler that can't reach the server"
-    phrase = _SAFE_PHRASES.search(message)
+    phrase = _SAFE_PHRASES.search(re.sub(r' "[^"]*"', "", message))
     # A broken link, a cancel and a lack of memory can also come after the procedure's commit.
     # So can a fatal error of any class, but `_Pipeline` sees that as a connection that broke.
     in_doubt = not code or code.startswith(("08", "57", "53200"))
