@@ -140,6 +140,8 @@ async def test_bad_requests_to_a_node(node, autojump_clock):
     turn = await begin(node, owner="7")
     with pytest.raises(TypeError, match=r"owner's str or trioturns\.SYSTEM, not int"):
         await node.stop_turn(turn.id, by=7)
+    with pytest.raises(TypeError, match="a datetime, a date or Unix time, not str"):
+        await node.history(since="2027-01-01")
     with pytest.raises(ValueError, match="needs a time zone"):
         await node.usage(since=datetime.datetime(2027, 1, 1))
     with pytest.raises(RuntimeError, match="pass relay="):

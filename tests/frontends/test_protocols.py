@@ -59,6 +59,16 @@ async def test_a_users_number_in_place_of_an_owner_is_an_error(node, make):
         make(node, "chat", by=7)
 
 
+async def test_a_turn_in_place_of_its_id_is_an_error_in_the_endpoint(node):
+    with pytest.raises(TypeError, match=r"pass turn\.id"):
+        TurnStream(node, await node.start_turn(forever))
+
+
+@pytest.mark.parametrize("key", ["", "x" * 600, "chat\0"], ids=["empty", "long", "NUL"])
+async def test_a_key_that_no_turn_can_have_is_idle(node, key):
+    assert await get(TurnStream.for_key(node, key)) == (204, "")
+
+
 @pytest.mark.parametrize("status", ["completed", "stopped", "replaced", "gone", "deadline"])
 async def test_an_emitted_ending_waits_for_the_real_one(node, autojump_clock, status):
     ids = {"threadId": "t", "runId": "r"}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import math
+import numbers
 import re
 from collections.abc import Iterable
 from typing import Final, TypeAlias, cast, get_args
@@ -43,6 +44,9 @@ def period(since: Moment | None, until: Moment | None) -> Period:
 def _unix_time(name: str, moment: Moment | None, default: float) -> float:
     if moment is None:
         return default
+    if not isinstance(moment, datetime.date | numbers.Real):
+        kind = type(moment).__name__
+        raise TypeError(f"{name} must be a datetime, a date or Unix time, not {kind}")
     if not isinstance(moment, datetime.date):
         return min(seconds(name, moment), 2.0**40)
     if not isinstance(moment, datetime.datetime):

@@ -86,6 +86,8 @@ class TurnStream(Response):
         self._protocol = _PROTOCOLS.get(str(protocol).strip().lower())
         if protocol is not None and self._protocol is None:
             raise ValueError(f"protocol must be 'vercel', 'ag-ui' or None, not {protocol!r}")
+        if not isinstance(turn_id, str):
+            raise TypeError(f"a turn id is a str, not {type(turn_id).__name__}: pass turn.id")
         if not isinstance(by, trioturns.Requester):  # Or `for_key` would just find no turn.
             raise TypeError(f"by must be an owner's str, not {type(by).__name__}: use str(...)")
         self._node = node
@@ -178,9 +180,13 @@ class TurnStream(Response):
     async def _find_turn(self, last_turn: str | None) -> str:
         if self._key is None:
             return self._turn_id
+        try:
+            on_key = await self._node.turns(key=self._key)
+        except ValueError:  # It may come from the URL, and be one that no turn can have.
+            on_key = []
         turns = [
             turn
-            for turn in await self._node.turns(key=self._key)
+            for turn in on_key
             if turn.state not in ("registering", "prepared")  # It may yet be given up.
             and (self._by is trioturns.SYSTEM or turn.owner in (None, self._by))
             and last_turn in (None, turn.id)
