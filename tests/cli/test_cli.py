@@ -78,12 +78,31 @@ async def test_a_piped_table_has_its_columns_in_line(cluster):
     assert (len(lines), len(starts)) == (3, 1) and lines == [line.rstrip() for line in lines]
 
 
-async def test_stopping_a_key_as_gone_ends_its_shell(tmp_path):
+@pytest.mark.parametrize("idle", [False, True])
+async def test_stopping_a_key_as_gone_ends_its_shell(tmp_path, idle):
     async with open_node(store=(store := tmp_path / "turns.db")) as node:
         pid = int((await node.shell("k").run("sleep 600 & echo $!")).stdout)
-        await node.start_turn(forever, keys=["k"])
+        if not idle:
+            await node.start_turn(forever, keys=["k"])
         assert (await cli("stop", "--key", "k", "--reason", "gone", store=store)).code == 0
         await eventually(lambda: not alive(pid))
+
+
+async def test_a_stop_goes_by_its_peer_while_the_store_is_down(cluster):
+    turn = await reaches(await cluster.start_turn(forever))
+    down = f"postgresql://127.0.0.1:{free_port()}/turns"
+    done = await cli("stop", turn.id, store=down, peers=cluster.relay.url, secret=SECRET)
+    assert (done.code, turn.state) == (0, "ended") and "store is unavailable" in done.err
+
+
+async def test_top_does_not_count_a_handover_as_an_end(tmp_path):
+    settings = {"store": tmp_path / "turns.db", "resumable": {"job": forever}, "drain": 3600}
+    relay = Relay(secret=SECRET, listen="127.0.0.1:0")
+    async with open_node(name="old", relay=relay, **settings) as node:
+        node.start_drain()
+        await (await node.start_turn(forever, resume=1)).wait()
+        shown = await cli("top", peers=node.relay.url, secret=SECRET)
+    assert re.search(r"^old( +0){7} ", shown.out, re.MULTILINE)
 
 
 async def test_ctrl_c_leaves_a_stop_that_waits(tmp_path):

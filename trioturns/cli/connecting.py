@@ -132,9 +132,12 @@ class Cluster:
                     if writes == "if allowed":
                         await looker.history(limit=1)
                 return await stack.enter_async_context(opening(relay=relay))
-            except trioturns.StoreUnavailable:
-                if writes == "yes":
+            except trioturns.StoreUnavailable as error:
+                if writes == "yes" and not self.peers:
                     raise
+                if writes == "yes":  # A stop is most wanted when things are going wrong.
+                    click.echo(f"Warning: {plain(error)}. Only the relay is used.", err=True)
+                    return await stack.enter_async_context(opening(relay=relay, store=None))
         return await stack.enter_async_context(opening(relay=relay, read_only=store is not None))
 
     async def _wait_for_links(self, node: trioturns.Node) -> None:

@@ -69,9 +69,9 @@ def _parse(text: str, now: datetime.datetime) -> datetime.datetime:
             for number, unit in _AMOUNT.findall(age)
         )
         return now - datetime.timedelta(seconds=seconds)
-    if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):  # The last time that the clock showed it.
+    if re.match(r"\d\d?:\d\d", text):  # The last time that the clock showed it.
         today = _parse(f"today {text}", now)
-        return today if today <= now else today - datetime.timedelta(days=1)
+        return today + datetime.timedelta(days=(now - today).days)
     text = text.replace("today", str(now.date()))
     text = text.replace("yesterday", str(now.date() - datetime.timedelta(days=1)))
     text = text.removesuffix(" utc").replace("/", "-")

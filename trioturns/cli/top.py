@@ -122,7 +122,8 @@ def _nodes(nodes: list[trioturns.NodeStatistics]) -> Table:
         pings = [link.round_trip for link in links if link.round_trip is not None]
         held = Text(str(node.held), "bold red" if node.held else "")
         now = node.running, node.waiting, node.queued, held
-        ever = sum(node.endings.values()), node.endings[trioturns.Status.FAILED], node.escalated
+        ended = sum(count for status, count in node.endings.items() if status != "handed_over")
+        ever = ended, node.endings[trioturns.Status.FAILED], node.escalated
         up = f"{sum(link.connected for link in links)}/{len(links)}"
         shown.add_row(
             *cells(node.name, *now, *ever, up, f"{max(pings) * 1000:.1f}ms" if pings else None)

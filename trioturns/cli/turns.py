@@ -88,12 +88,13 @@ async def stop(
         raise Problem("give either turn ids, or --key or --owner")
     async with cluster.joined(writes="yes") as node:
         how: dict[str, Any] = {"reason": reason, "wait": wait, "force": force}
+        whole_key = owner is None and node.has_shared_store
         with bad_settings():
             if turn_ids:
                 ids = [await whole_id(node, text) for text in turn_ids]
                 live = await node.turns() if len(ids) > 1 else []
                 receipts = await _stop_queued_first(node, ids, live, how)
-            elif key is not None and owner is None and node.has_shared_store:
+            elif key is not None and whole_key:
                 receipts = await node.stop_key(key, by=trioturns.SYSTEM, **how)
             else:  # With no store each node has its own keys, which a listing finds all the same.
                 live = await node.turns(key=key, owner=owner)
@@ -108,7 +109,9 @@ async def stop(
             if receipt.left:
                 words += f", and left {receipt.left} of its tasks or processes running"
             click.echo(f"{plain(receipt.turn_id)} {words}")
-    return max((_RECEIPTS[receipt.state].exit_code for receipt in receipts), default=EXIT_UNKNOWN)
+    if not receipts:  # An idle key that is gone has still lost its shell and its values.
+        return 0 if whole_key and reason == "gone" else EXIT_UNKNOWN
+    return max(_RECEIPTS[receipt.state].exit_code for receipt in receipts)
 
 
 async def _stop_queued_first(
