@@ -49,16 +49,20 @@ async def test_ended_turns_keep_only_so_many_bytes_and_the_oldest_go_first(node,
     assert [await replay(node, turn) for turn in turns[1:]] == [["é" * 500, "completed"]] * 2
 
 
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("late", [False, True, "second"])
 async def test_a_turn_that_is_gone_drops_its_values_at_once(node, autojump_clock, late):
     async def body():
         trioturns.emit("private")
         await anyio.sleep(1)
 
     turn = await begin(node, body)
+    if late == "second":
+        turn.stop()
+        turn.stop("gone")
     if late:
         await turn.wait()
-    await node.stop_turn(turn.id, reason="gone")
+    if late != "second":
+        await node.stop_turn(turn.id, reason="gone")
     with pytest.raises(trioturns.UnknownTurn):
         await replay(node, turn)
 

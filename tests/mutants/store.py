@@ -6,9 +6,9 @@ MUTANTS = [
     Mutant(
         25,
         "store/test_cluster.py::test_a_receipt_from_the_store_counts_what_the_turn_has_left",
-        "_node/requests.py",
-        "found.status, found.left)",
-        "found.status)",
+        "_store/history.py",
+        "left_alive = ending.left_alive",
+        "left_alive = 0",
     ),
     Mutant(
         14,

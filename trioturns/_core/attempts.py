@@ -67,6 +67,8 @@ class Attempt:
     arguments: str
     number: int = 1
     progress: str | None = None
+    #: How old the turn was when this node took it over.
+    earlier_age: float = 0.0
     #: The turn was stored before its go-ahead, without which it must never run.
     prepared: bool = False
     #: The store has confirmed that there will be no other attempt.

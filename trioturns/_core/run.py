@@ -108,6 +108,8 @@ class Run(Root):
     #: Made when its work is told to end.
     ladder: Ladder | None = None
     finalizer_failures: tuple[str, ...] = ()
+    #: Some stop has said ``gone``, even if not the first. So its output is not kept after its end.
+    gone = False
     #: Its listeners on the signals of ``stop_on``.
     _followed: tuple[contextlib.AbstractContextManager[None], ...] = ()
 
@@ -215,6 +217,7 @@ class Run(Root):
     def stop(self, reason: Reason, *, force: bool = False) -> None:
         """Stop the turn. Only the first stop counts, but a later one can still ``force`` it."""
         life, nursery, before = self.life, self.nursery, self.state
+        self.gone |= reason is Reason.GONE
         reason = self.signal.reason or reason
         # Only a crash of one of its tasks cancels the nursery of a running turn before its stop.
         if life.stop(reason, after_crash=bool(nursery and nursery.cancel_scope.cancel_called)):

@@ -137,6 +137,8 @@ class Finder:
 
     async def _inspect_elsewhere(self, node: str, turn_id: str, by: Requester) -> Inspection | None:
         requests, store = self._requests, self._requests.shared
+        if store is None and is_resumable(turn_id):
+            return await self._inspect_anywhere(turn_id, by)
         if store is None or requests.on_another_store(node):
             # A node that has left our store looks like one on another, but its history is here.
             with contextlib.suppress(StoreUnavailable):
@@ -152,6 +154,15 @@ class Finder:
             with trio.move_on_after(ANSWER_TIMEOUT), contextlib.suppress(StoreUnavailable):
                 return _read(await store.inspections.ask(turn_id)) or stored
         return stored
+
+    async def _inspect_anywhere(self, turn_id: str, by: Requester) -> Inspection | None:
+        """Without the store, nothing says which node has a resumable turn."""
+        cluster, found = self._requests.cluster, None
+        for node in () if cluster is None else sorted(cluster.mesh.reachable()):
+            found = await self._ask_over_relay(node, turn_id, by, only_way=False) or found
+            if found is not None and (found.reached or found.record):
+                break
+        return found
 
     async def _ask_over_relay(
         self, node: str, turn_id: str, by: Requester, *, only_way: bool

@@ -322,7 +322,8 @@ class Node:
     ) -> list[Receipt]:
         """`stop_turn` for the key's holder and for all that are queued for it, in that order.
 
-        With ``reason="gone"`` the key's `shell` ends too, on every node of the store.
+        With ``reason="gone"`` the key's `shell` ends too, and its ended turns can't be replayed any
+        more. That holds on every node of the store.
 
         If a shared store is down, this node's turns are stopped all the same, and then
         `StoreUnavailable` is raised.

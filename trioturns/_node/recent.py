@@ -6,7 +6,7 @@ from collections import OrderedDict
 from typing import Any, Final, NamedTuple
 
 from .._core.ending import Ending
-from .._core.lifecycle import Reason, Status
+from .._core.lifecycle import Status
 from .._core.loop import Loop
 from .._core.values import Output
 from .._store.protocol import Requester, may_act
@@ -25,6 +25,7 @@ class Ended(NamedTuple):
     owner: str | None
     emitted: int
     left: int
+    keys: tuple[str, ...]
 
 
 class RecentTurns:
@@ -34,14 +35,18 @@ class RecentTurns:
         self._loop = loop
         self._turns: OrderedDict[str, Ended] = OrderedDict()
         self._outputs: OrderedDict[str, Output] = OrderedDict()
+        #: For each key, the turns in ``_outputs`` that had it.
+        self._by_key: dict[str, set[str]] = {}
         self._bytes = 0
         self._sweep_due = False
 
-    def add(self, ending: Ending[Any], output: Output) -> None:
-        now, turn_id, emitted = self._loop.now(), ending.turn_id, len(output)
-        self._turns[turn_id] = Ended(now, ending.status, ending.owner, emitted, ending.left)
-        if emitted and ending.reason is not Reason.GONE:  # What is gone must not be read again.
+    def add(self, ending: Ending[Any], output: Output, *, gone: bool) -> None:
+        now, turn_id, emitted, keys = self._loop.now(), ending.turn_id, len(output), ending.keys
+        self._turns[turn_id] = Ended(now, ending.status, ending.owner, emitted, ending.left, keys)
+        if emitted and not gone:  # What is gone must not be read again.
             self._outputs[turn_id] = output
+            for key in keys:
+                self._by_key.setdefault(key, set()).add(turn_id)
             self._bytes += output.size
         while self._bytes > KEEP_BYTES:
             self.drop_values(next(iter(self._outputs)))
@@ -62,9 +67,19 @@ class RecentTurns:
     def drop_values(self, turn_id: str) -> None:
         if (output := self._outputs.pop(turn_id, None)) is not None:
             self._bytes -= output.size
+            for key in self._turns[turn_id].keys:
+                self._by_key[key].remove(turn_id)
+                if not self._by_key[key]:
+                    del self._by_key[key]
+
+    def drop_values_of_key(self, key: str, by: Requester) -> None:
+        for turn_id in list(self._by_key.get(key, ())):
+            if may_act(by, self._turns[turn_id].owner):
+                self.drop_values(turn_id)
 
     def _drop_oldest(self) -> None:
-        self.drop_values(self._turns.popitem(last=False)[0])
+        self.drop_values(next(iter(self._turns)))
+        self._turns.popitem(last=False)
 
     def _sweep(self) -> None:
         cutoff = self._loop.now() - KEEP_SECONDS

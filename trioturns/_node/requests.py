@@ -118,21 +118,34 @@ class Requests:
             run.stop(stop.reason, force=stop.force)
             return await _report(run, stop.wait)
         if (node := self.other_node(stop.turn_id)) is None:
-            await checkpoint()
-            return own_turns.stop_late(self.roster, stop.turn_id, stop.reason, stop.by)
+            return await self._stop_late(stop)
         cluster, store = self.relay_for(stop.turn_id, stop.by), self.shared
         if store is not None:
             return await self._stop_with_store(stop, node, cluster, store)
+        if cluster is not None and is_resumable(stop.turn_id):
+            # If no node in reach has it, it may be on offer, which only its store knows.
+            return await _stop_on_any_node(stop, cluster) or stop.receipt(ReceiptState.UNREACHABLE)
         if cluster is not None:
             return await _stop_with_relay(stop, node, cluster, delivered=False)
         await trio.lowlevel.checkpoint()
         return stop.receipt(ReceiptState.UNKNOWN)
 
+    async def _stop_late(self, stop: Stop) -> Receipt:
+        """Answer for a turn that could only be here, and is not. The store remembers longer."""
+        await checkpoint()
+        receipt = own_turns.stop_late(self.roster, stop.turn_id, stop.reason, stop.by)
+        if _landed(receipt) or self.shared is None or node_of(stop.turn_id) is None:
+            return receipt
+        with contextlib.suppress(StoreUnavailable):
+            found = await on_trio(self._loop, self.shared.find, stop.turn_id, stop.by)
+            if found is not None and found.state is State.ENDED:
+                return Receipt(stop.turn_id, ReceiptState.ENDED, found.status, found.left)
+        return receipt
+
     async def _stop_resumable(self, stop: Stop, store: SharedStore) -> Receipt:
         """Only a stop that is stored is sure to keep the turn from running again."""
         if self.roster.recent.find(stop.turn_id, stop.by) is not None:
-            await checkpoint()
-            return own_turns.stop_late(self.roster, stop.turn_id, stop.reason, stop.by)
+            return await self._stop_late(stop)
         if (run := self.roster.find(stop.turn_id, stop.by)) is not None:
             run.request_stop(stop.reason, stop.force)
             if waits_for_caller(run):
@@ -150,7 +163,7 @@ class Requests:
         except StoreUnavailable:
             receipt = None if run is None else own_turns.receipt_now(run)
             if cluster is not None:
-                receipt = await _stop_on_any_node(stop, cluster)
+                receipt = await _stop_on_any_node(attrs.evolve(stop, wait=False), cluster)
             if receipt is None or not _landed(receipt):
                 return stop.receipt(ReceiptState.UNREACHABLE)
             if run is None:  # Its node keeps the stop too, but may not outlast the outage.
@@ -176,9 +189,9 @@ class Requests:
                 # The frame may sit in a dead link, and the stop must outlive its caller.
                 contextvars.Context().run(self._tasks.start_soon, _store_quietly, stop, store)
                 raise
-            if receipt is not None and stop.settled_by(receipt):
+            if receipt is not None and _landed(receipt) and stop.settled_by(receipt):
                 return receipt
-        delivered = receipt is not None
+        delivered = receipt is not None and _landed(receipt)
         for _ in range(1 if cluster else 2):  # A commit whose answer was lost can be repeated.
             with contextlib.suppress(StoreUnavailable):
                 found = await store.stop(stop.turn_id, stop.reason, stop.force, stop.by)
@@ -196,7 +209,7 @@ class Requests:
         runs = {run.id: run for run in found if run is not None}
         for run in runs.values():
             run.request_stop(stop.reason, stop.force)
-        shell_ended = self.end_shell(key, stop.by) if stop.reason is Reason.GONE else None
+        shell_ended = self.forget_key(key, stop.by) if stop.reason is Reason.GONE else None
         # The store hears of this before it hears of any release that the stops cause.
         stored = (
             [] if store is None else await store.stop_key(key, stop.reason, stop.force, stop.by)
@@ -218,11 +231,13 @@ class Requests:
             await shell_ended.wait()
         return [receipts[turn_id] for turn_id in dict.fromkeys([*stored, *runs])]
 
-    def end_shell(self, key: str, by: Requester) -> trio.Event | None:
-        """End this node's shell for a key that is gone, and set the event when it has ended.
+    def forget_key(self, key: str, by: Requester) -> trio.Event | None:
+        """Drop what this node keeps for a key that is gone: its ended turns' values, and its shell.
 
-        That waits for the key's turns here, whose protected steps and cleanup may still use it.
+        The event is set when the shell has ended. That waits for the key's turns here, whose
+        protected steps and cleanup may still use it.
         """
+        self.roster.recent.drop_values_of_key(key, by)
         found = (self.roster.find(turn_id, by) for turn_id in self.store.local_turns(key))
         runs = [run for run in found if run is not None]
         if self.roster.closed or not (runs or key in self.roster.shells):
@@ -320,8 +335,8 @@ def _landed(receipt: Receipt) -> bool:
 
 
 async def _stop_on_any_node(stop: Stop, cluster: Cluster) -> Receipt | None:
-    """With the store down, nothing says which node has a resumable turn."""
-    stop, landed = attrs.evolve(stop, wait=False), list[Receipt]()
+    """Without the store, nothing says which node has a resumable turn."""
+    landed: list[Receipt] = []
 
     async def ask(node: str) -> None:
         receipt = await _relay_once(stop, node, cluster, PATIENCE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import json
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Final, TypeAlias
 
@@ -119,6 +120,7 @@ class Resuming:
             arguments=claimed.arguments,
             number=claimed.attempt,
             progress=claimed.progress,
+            earlier_age=max(0.0, time.time() - claimed.registered_at),
         )
         for call in claimed.calls:
             run.bill.rows[call.id] = call

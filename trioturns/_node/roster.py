@@ -58,7 +58,7 @@ class Roster:
                 id=run.id,
                 node=self.name,
                 state=run.state,
-                age=now - run.registered_at,
+                age=now - run.registered_at + (run.attempt.earlier_age if run.attempt else 0),
                 keys=run.options.keys,
                 owner=run.owner,
                 lane=run.options.lane,

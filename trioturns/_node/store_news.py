@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # Only a node with a relay loads it.
 
 @attrs.frozen
 class NewsReader:
-    """Gives each piece of news to the part that it is for. One about an ended turn is dropped."""
+    """Gives each piece of news to the part that it is for."""
 
     _roster: Roster
     _supervisor: TurnSupervisor
@@ -45,8 +45,10 @@ class NewsReader:
                 (run := live[turn_id]).stop(reason, force=force)
                 if run.state is State.FINALIZING:  # Too late, but whoever asked should know why.
                     supervisor.changed(run)
+            case news.StopRequested(turn_id, Reason.GONE):
+                self._roster.recent.drop_values(turn_id)
             case news.KeyGone(key, by):
-                self._requests.end_shell(key, by)
+                self._requests.forget_key(key, by)
             case news.LaneResized(lane, limit) if lane in supervisor.gates:
                 supervisor.gates[lane].resized_elsewhere(limit)
             case news.LeaseLost():

@@ -191,7 +191,7 @@ class TurnSupervisor:
             raise
         self.leave(run)
         self._roster.count(ending)
-        self._roster.recent.add(ending, run.output)
+        self._roster.recent.add(ending, run.output, gone=run.gone)
         run.end(ending)
         self.announce(run, EventKind.FINISHED)
 

@@ -31,7 +31,8 @@ READ_QUEUE: Final = Operation(
     FROM trioturns_claims AS claim WHERE name = $given(name) ORDER BY seq""",
 )
 _STOP_COLUMNS: Final = "target text, kind text, reason text, asker text, any_owner integer"
-_MAY_STOP: Final = """turn.status IS NULL
+#: The node of a turn that has ended must hear of ``gone`` too, since it may still have its values.
+_MAY_STOP: Final = """(turn.status IS NULL OR stop.reason = 'gone')
     AND (turn.owner IS NULL OR stop.any_owner = 1 OR turn.owner = stop.asker)"""
 _KEEP_STOP: Final = """INSERT INTO trioturns_stops SELECT turn.id, $me, {reason} FROM {source}
     AND (SELECT 1 FROM trioturns_resumables WHERE turn = turn.id) = 1 ON CONFLICT DO NOTHING"""
