@@ -436,3 +436,18 @@ async def test_a_worth_it_that_raises_counts_as_false(node, autojump_clock, capl
     assert (await node.stop_turn(turn.id)).status == "stopped"
     assert anyio.current_time() == 0
     assert [message.count("raised KeyError") for message in caplog.messages] == [1]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        must_finish,
+        finalizer,
+        trioturns.detached,
+        trioturns.lowlevel.finish_if_stopped,
+        trioturns.lowlevel.cut_commands,
+    ],
+)
+async def test_a_block_is_refused_as_a_decorator_since_it_would_not_cover_the_awaits(block):
+    with pytest.raises(TypeError, match=rf"put `with {block.__name__}\(\):` in the function"):
+        block()(nothing)

@@ -11,6 +11,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .asyncio_shield import shield_task
+from .blocks import block_only
 from .channel import ask, on_node
 from .crashes import LOGGER, describe, without
 from .latch import Stopped
@@ -70,6 +71,7 @@ def _shield_on_trio(step: Step) -> Iterator[trio.CancelScope]:
         yield scope
 
 
+@block_only
 def must_finish(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextManager[object]:
     """Protect a shared write: it happens whole, or not at all.
 
@@ -83,6 +85,7 @@ def must_finish(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextMana
     return _protected(seconds("timeout", timeout), cleanup=False)
 
 
+@block_only
 def finish_if_stopped(
     worth_it: Callable[[], bool] = lambda: True, timeout: float = STEP_TIMEOUT
 ) -> contextlib.AbstractContextManager[object]:
@@ -104,6 +107,7 @@ def _worth_it(worth_it: Callable[[], bool]) -> bool:
         return False
 
 
+@block_only
 def finalizer(timeout: float = STEP_TIMEOUT) -> contextlib.AbstractContextManager[object]:
     """Run inline cleanup, also after a stop, for at most ``timeout`` seconds.
 

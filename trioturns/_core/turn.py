@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 import trio
 
 from .asyncio_tasks import in_awaited_task
+from .blocks import block_only
 from .channel import ask
 from .ending import Ending
 from .forwarding import is_home, on_trio
@@ -190,6 +191,7 @@ def inbox() -> list[Any]:
     return ask(TakeInbox())
 
 
+@block_only
 @contextlib.contextmanager
 def detached() -> Iterator[None]:
     """Put a block outside the current turn: what it starts is never the turn's.

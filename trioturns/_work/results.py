@@ -7,6 +7,7 @@ import contextvars
 import subprocess
 from collections.abc import Iterator
 
+from .._core.blocks import block_only
 from .jobs import Result
 from .spec import StrOrPath
 
@@ -81,6 +82,7 @@ CUT: contextvars.ContextVar[list[CompletedCommand] | None] = contextvars.Context
 )
 
 
+@block_only
 @contextlib.contextmanager
 def cut_commands() -> Iterator[list[CompletedCommand]]:
     """Collect what commands had printed when a stop or a cancellation cut them.
