@@ -176,6 +176,16 @@ async def test_a_commit_does_not_complete_a_turn_whose_answer_our_limit_cut(fini
     assert (ending.status, ending.committed) == (status, True)
 
 
+async def test_a_commit_does_not_complete_a_turn_whose_limit_cut_its_childs_answer():
+    async def body():
+        async with trioturns.commit():
+            await (await node.start_turn(model.complete, ASK)).wait()
+
+    model = ScriptedModel(Answer("half an", finish_reason="length")).model()
+    async with open_node(prices=PRICES) as node:
+        assert (await end_of(node, body, max_cost=3000)).status == "over_budget"
+
+
 async def test_an_answer_that_our_limit_cuts_too_late_for_the_status_is_logged(caplog):
     async def body():
         trioturns.defer(model.complete, ASK)

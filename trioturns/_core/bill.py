@@ -104,7 +104,8 @@ class Bill:
         #: The first limit that refused or cut a call of this turn, or this turn's own
         #: ``max_cost`` if that refused or cut a descendant's.
         self.refusal: OverBudget | None = None
-        #: An output limit of ours has cut one of this turn's own answers.
+        #: An output limit of ours has cut one of this turn's answers, or this turn's own
+        #: ``max_cost`` has cut a descendant's.
         self.cut_an_answer = False
         self._journal = journal
         self._turn_id = turn_id
@@ -249,7 +250,9 @@ class Bill:
         self._journal.settle(row, self._owner, settlement.sent)
         opened.observed(CallEnd(row, settlement.error))
         if settlement.hit_limit and opened.squeezed_by is not None:
-            self.cut_an_answer, limit = True, self._refuse(*opened.squeezed_by).limit
+            whose, refusal = opened.squeezed_by
+            self.cut_an_answer = whose.cut_an_answer = True
+            limit = self._refuse(whose, refusal).limit
             LOGGER.warning("%s has cut an answer of turn %s", limit, self._turn_id)
         return row
 
