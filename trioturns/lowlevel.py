@@ -52,6 +52,7 @@ __all__ = [
     "default_environment",
     "finish_if_stopped",
     "follow_steps",
+    "in_cleanup",
     "in_metered_call",
     "metered_call",
     "open_meter",
@@ -114,6 +115,11 @@ def adopting() -> bool:
     """Tell whether the running code is in a turn, or ``on_end``, of an open node that adopts."""
     root = (region := current_region()).root
     return root.adopts and (root.other_process is not None or bill_of(region) is not None)
+
+
+def in_cleanup() -> bool:
+    """Tell whether the running code is in a `finalizer` block or a deferred function."""
+    return current_region().finalizing
 
 
 async def wait_for_inbox() -> None:

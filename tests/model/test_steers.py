@@ -1,11 +1,13 @@
 """`converse` acts on a message from the user at once."""
 
+import asyncio
 import functools
 import math
 
 import anyio
 import pytest
 
+import trioturns
 from tests.helpers import begin
 from tests.model.test_converse import nap, naps, question, results
 from trioturns.testing import Answer, ScriptedModel
@@ -68,3 +70,52 @@ async def test_of_two_conversations_in_a_turn_only_one_is_cut(node, autojump_clo
     turn = await begin(node, both)
     await node.send(turn.id, "Go on.")
     assert ((await turn.wait()).status, len(script.requests)) == ("completed", 3)
+
+
+async def test_a_steer_goes_to_the_conversation_and_not_to_one_in_its_tool(node, autojump_clock):
+    async def research():
+        return (await inner.model().converse(question())).text
+
+    inner = ScriptedModel(Answer("In long prose", interval=2))
+    outer, history = ScriptedModel(Answer(tool_calls=[("research", {})]), "A table."), question()
+    turn = await begin(node, outer.model().converse, history, [research])
+    await anyio.sleep(3)
+    await node.send(turn.id, "Make it a table.")
+    await turn.wait()
+    assert (results(history), history[-2]["content"]) == (["In long prose"], "Make it a table.")
+
+
+async def test_a_child_turn_that_a_tool_starts_takes_its_own_steers(node, autojump_clock):
+    async def research():
+        child = await begin(node, inner.model().converse, question())
+        await node.send(child.id, "Briefly.")
+        return (await child.wait()).unwrap().text
+
+    inner = ScriptedModel(Answer("In long prose", delay=2), "Brief.")
+    outer, history = ScriptedModel(Answer(tool_calls=[("research", {})]), "Done."), question()
+    await node.run_turn(outer.model().converse, history, [research])
+    assert results(history) == ["Brief."]
+
+
+@pytest.mark.parametrize("stop", [False, True])
+async def test_a_conversation_in_cleanup_leaves_a_message_unread(node, autojump_clock, stop):
+    async def body():
+        trioturns.defer(script.model().converse, history)
+        await anyio.sleep(1)
+
+    script, history = ScriptedModel(Answer("A title.", delay=1)), question()
+    turn = await begin(node, body)
+    await node.send(turn.id, "And then?")
+    if stop:
+        turn.stop()
+    ending = await turn.wait()
+    assert (ending.unread, [m["content"] for m in history]) == (("And then?",), ["Go.", "A title."])
+
+
+@pytest.mark.asyncio_only
+async def test_a_conversation_goes_on_in_a_task_that_outlives_its_turn(node, autojump_clock):
+    async def body():
+        return asyncio.create_task(script.model().converse(question()))
+
+    script = ScriptedModel(Answer("A summary.", delay=1))
+    assert (await (await node.run_turn(body))).text == "A summary."

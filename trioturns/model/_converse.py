@@ -9,6 +9,7 @@ an application can save just those that are new.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import itertools
@@ -37,6 +38,16 @@ from ._results import (
 from ._stream import ReplyStream
 from ._together import run_together
 from ._tools import BadArguments, OfferedTool
+
+#: The turn whose tool the running code is in. A child turn inherits it, but is another turn.
+_TOOL_OF: contextvars.ContextVar[str | None] = contextvars.ContextVar("tool of", default=None)
+
+
+def _turn_id() -> str | None:
+    try:
+        return trioturns.current_turn().id
+    except RuntimeError:
+        return None
 
 
 @attrs.define
@@ -78,6 +89,10 @@ class Conversation:
     _max_parallel: int
     _max_result: int
     _on_event: Callable[[Event], object] | None
+    #: The user's messages are for it. They are not for one that runs in a tool, or in cleanup.
+    _takes_steers: bool = attrs.field(
+        init=False, factory=lambda: _TOOL_OF.get() != _turn_id() and not lowlevel.in_cleanup()
+    )
 
     async def run(self, max_rounds: int) -> Reply:
         tool_rounds = 0
@@ -100,7 +115,7 @@ class Conversation:
 
     def _take_steers(self) -> bool:
         trioturns.check_stop()  # What a stopped turn has not read goes in its ending.
-        return self._add_steers(trioturns.inbox())
+        return self._takes_steers and self._add_steers(trioturns.inbox())
 
     def _add_steers(self, steers: list[Any]) -> bool:
         if steers and self._history and self._history[-1].get("role") == "tool":
@@ -128,12 +143,12 @@ class Conversation:
                         if piece.reasoning:
                             await self._report({"type": "reasoning", "text": piece.reasoning})
                         if piece.text:
-                            trioturns.emit(piece.text)
+                            _emit_while_heard(piece.text)
                             said.append(piece.text)
                     replies.append(stream.reply)
 
         try:
-            await _listening_for_steers(hear, on_steer)
+            await self._listening_for_steers(hear, on_steer)
         finally:
             if steers and "".join(said).strip():  # The user has read it, and may be answering it.
                 self._history.append({"role": "assistant", "content": "".join(said)})
@@ -159,9 +174,10 @@ class Conversation:
             waiting.clear()
             return True
 
-        await _listening_for_steers(lambda: run_together(*workers), on_steer)
+        await self._listening_for_steers(lambda: run_together(*workers), on_steer)
 
     async def _work_through(self, first: _ToolRun, waiting: deque[_ToolRun]) -> None:
+        token = _TOOL_OF.set(_turn_id())
         try:
             for run in itertools.chain([first], _draining(waiting)):
                 call = run.call
@@ -188,6 +204,8 @@ class Conversation:
                 )
         except* trioturns.Stopped:
             pass  # In "ask" mode that must not cancel the other tools. `run` raises it again.
+        finally:
+            _TOOL_OF.reset(token)
 
     async def _run_tool(self, run: _ToolRun) -> None:
         try:
@@ -218,27 +236,35 @@ class Conversation:
         if inspect.isawaitable(outcome):
             await outcome
 
+    async def _listening_for_steers(
+        self, work: Callable[[], Awaitable[None]], on_steer: Callable[[], bool]
+    ) -> None:
+        """Await ``work``. Call ``on_steer`` whenever the inbox has a message, until it is true."""
+        if not self._takes_steers:
+            return await work()
+        listening = anyio.CancelScope()
 
-async def _listening_for_steers(
-    work: Callable[[], Awaitable[None]], on_steer: Callable[[], bool]
-) -> None:
-    """Await ``work``. Call ``on_steer`` whenever the inbox has a message, until it is true."""
-    listening = anyio.CancelScope()
-
-    async def listen() -> None:
-        with listening:
-            await lowlevel.wait_for_inbox()
-            # After a stop in "ask" mode the step may finish, and the message stays unread.
-            while not trioturns.current_signal().stopped and not on_steer():
+        async def listen() -> None:
+            with listening:
                 await lowlevel.wait_for_inbox()
+                # After a stop in "ask" mode the step may finish, and the message stays unread.
+                while not trioturns.current_signal().stopped and not on_steer():
+                    await lowlevel.wait_for_inbox()
 
-    async def do_work() -> None:
-        try:
-            await work()
-        finally:
-            listening.cancel()
+        async def do_work() -> None:
+            try:
+                await work()
+            finally:
+                listening.cancel()
 
-    await run_together(do_work, listen)
+        await run_together(do_work, listen)
+
+
+def _emit_while_heard(text: str) -> None:
+    try:  # noqa: SIM105 - `suppress` would cost more than the `emit`, for each token.
+        trioturns.emit(text)
+    except RuntimeError:
+        pass  # This is a bare asyncio task, and its turn has completed.
 
 
 def _draining(waiting: deque[_ToolRun]) -> Iterator[_ToolRun]:
