@@ -72,6 +72,14 @@ def record_type(fields: dict[str, JsonType], required: list[str]) -> JsonType:
     return JsonType(schema | {"additionalProperties": False}, read)
 
 
+def _is_required(hint: Any, by_default: bool) -> bool:
+    """A `TypedDict` whose hints are text has not seen its `Required` and `NotRequired`."""
+    origin = typing.get_origin(hint)
+    if origin is typing.Annotated:
+        return _is_required(typing.get_args(hint)[0], by_default)
+    return origin is typing.Required or (by_default and origin is not typing.NotRequired)
+
+
 def json_type(hint: Any) -> JsonType:
     """Raise `TypeError` for a hint that JSON can't hold."""
     origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
@@ -90,10 +98,11 @@ def json_type(hint: Any) -> JsonType:
         return _union([json_type(arg) for arg in args])
     if isinstance(hint, enum.EnumType):
         return JsonType({"enum": [member.value for member in list[Any](hint)]}, hint)
-    if typing.is_typeddict(hint):
+    if hasattr(hint, "__required_keys__"):  # `is_typeddict` is false for that of typing_extensions.
         hints = typing.get_type_hints(hint, include_extras=True)
-        optional = {n for n, h in hints.items() if typing.get_origin(h) is typing.NotRequired}
-        required = sorted(hint.__required_keys__ - optional)
+        required = sorted(
+            n for n, h in hints.items() if _is_required(h, n in hint.__required_keys__)
+        )
         return record_type({name: json_type(field) for name, field in hints.items()}, required)
     if origin in (list, abc.Sequence):
         item = json_type(args[0] if args else Any)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -90,8 +91,7 @@ def _offer(tool: ToolLike) -> OfferedTool:
     # What a partial has bound is the application's choice, and hidden from the model.
     bound = tool.keywords if isinstance(tool, functools.partial) else {}
     parameters = [p for p in inspect.signature(tool).parameters.values() if p.name not in bound]
-    hints = typing.get_type_hints(plain, include_extras=True)
-    fields = {parameter.name: _field(name, parameter, hints) for parameter in parameters}
+    fields = {parameter.name: _field(name, plain, parameter) for parameter in parameters}
     arguments = record_type(fields, [p.name for p in parameters if p.default is p.empty])
     return OfferedTool(Tool(name, arguments.schema, tool, inspect.getdoc(plain)), arguments.read)
 
@@ -100,11 +100,25 @@ def _unbound(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn.func if isinstance(fn, functools.partial) else fn
 
 
-def _field(tool: str, parameter: inspect.Parameter, hints: dict[str, Any]) -> JsonType:
+def _hint(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Evaluate this hint alone. The others may name what is imported only for type checkers."""
+    namespace = getattr(inspect.unwrap(fn), "__globals__", None) or vars(inspect.getmodule(fn))
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    return typing.get_type_hints(holder, namespace, include_extras=True)["it"]
+
+
+def _field(tool: str, fn: Callable[..., Any], parameter: inspect.Parameter) -> JsonType:
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise TypeError(f"tool {tool}: {parameter.name} must be a plain, named parameter")
+    if type(parameter.default).__module__.startswith("pydantic"):  # It would be passed as it is.
+        raise TypeError(
+            f"tool {tool}: give {parameter.name} a plain default, and not a pydantic Field. "
+            'To describe it, use Annotated[type, "text"]'
+        )
     try:
-        return json_type(hints.get(parameter.name))
+        return json_type(_hint(fn, parameter))
+    except NameError as error:
+        raise TypeError(f"tool {tool}: the type of {parameter.name} is unknown: {error}") from None
     except (TypeError, RecursionError):
         raise TypeError(
             f"tool {tool}: annotate {parameter.name} with a type that JSON can hold: "
