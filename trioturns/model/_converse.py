@@ -143,7 +143,8 @@ class Conversation:
                         if piece.reasoning:
                             await self._report({"type": "reasoning", "text": piece.reasoning})
                         if piece.text:
-                            _emit_while_heard(piece.text)
+                            with contextlib.suppress(RuntimeError):  # Its turn may have completed.
+                                trioturns.emit(piece.text)
                             said.append(piece.text)
                     replies.append(stream.reply)
 
@@ -258,13 +259,6 @@ class Conversation:
                 listening.cancel()
 
         await run_together(do_work, listen)
-
-
-def _emit_while_heard(text: str) -> None:
-    try:  # noqa: SIM105 - `suppress` would cost more than the `emit`, for each token.
-        trioturns.emit(text)
-    except RuntimeError:
-        pass  # This is a bare asyncio task, and its turn has completed.
 
 
 def _draining(waiting: deque[_ToolRun]) -> Iterator[_ToolRun]:
