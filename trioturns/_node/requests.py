@@ -55,6 +55,9 @@ class Stop:
     def receipt(self, state: ReceiptState) -> Receipt:
         return Receipt(self.turn_id, state)
 
+    def ended(self, found: Whereabouts) -> Receipt:
+        return Receipt(self.turn_id, ReceiptState.ENDED, found.status, found.left)
+
     def request(self) -> dict[str, Any]:
         how = {"reason": self.reason, "force": self.force, "wait": self.wait}
         return {"type": "stop", "turn": self.turn_id, **how}
@@ -139,7 +142,7 @@ class Requests:
         with contextlib.suppress(StoreUnavailable):
             found = await on_trio(self._loop, self.shared.find, stop.turn_id, stop.by)
             if found is not None and found.state is State.ENDED:
-                return Receipt(stop.turn_id, ReceiptState.ENDED, found.status, found.left)
+                return stop.ended(found)
         return receipt
 
     async def _stop_resumable(self, stop: Stop, store: SharedStore) -> Receipt:
@@ -372,7 +375,7 @@ async def _follow_in_store(
     until, pause = trio.current_time() + PATIENCE, 0.002
     while found is not None:
         if found.state is State.ENDED:
-            return Receipt(stop.turn_id, ReceiptState.ENDED, found.status, found.left)
+            return stop.ended(found)
         if found.state is State.ABANDONED and found.node_alive:
             return stop.receipt(ReceiptState.ABANDONED)
         delivered |= found.state in (State.STOPPING, State.FINALIZING)
